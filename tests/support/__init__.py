@@ -1,0 +1,1 @@
+"""Meshes and an independent oracle for the tests. Nothing here imports the product."""
