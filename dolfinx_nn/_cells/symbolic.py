@@ -7,32 +7,12 @@ small interpreter runs any polynomial of any cell, with any derivative, on every
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from itertools import accumulate
+
+from dolfinx_nn._cells.interpreter import Program
 
 Term = tuple[float, int, int]
 """``(weight, a, b)`` stands for ``weight * row[a] * row[b]``."""
-
-
-class Program(NamedTuple):
-    """Rows to compute in order, after the rows that the caller fills.
-
-    Row 0 is the constant 1. The inputs follow, and then the linear inputs.
-
-    Attributes:
-        ninputs: Number of inputs.
-        nlinear: Number of inputs in which the outputs are linear.
-        rows: The terms of each computed row.
-        inverted: For each computed row, whether it is the reciprocal of its terms' sum.
-        nshared: Number of leading computed rows that depend on no linear input.
-        outputs: The rows that hold the results.
-    """
-
-    ninputs: int
-    nlinear: int
-    rows: tuple[tuple[Term, ...], ...]
-    inverted: tuple[bool, ...]
-    nshared: int
-    outputs: tuple[int, ...]
 
 
 class Symbol:
@@ -193,11 +173,17 @@ class Tape:
         order = sorted(computed, key=lambda row: (depends[row], row))
         given = [0, *(symbol.row() for symbol in (*inputs, *linear))]
         new = {row: position for position, row in enumerate(given + order)}
+        sums = [computed[row][0] or ((0.0, 0, 0),) for row in order]
+        ends = accumulate(map(len, sums))
         return Program(
+            weights=tuple(w for terms in sums for w, _, _ in terms),
+            factors=tuple((new[a], new[b]) for terms in sums for _, a, b in terms),
+            rows=tuple(
+                (end - len(terms), end, int(computed[row][1]))
+                for row, terms, end in zip(order, sums, ends, strict=True)
+            ),
+            outputs=tuple(new[row] for row in results),
             ninputs=len(inputs),
             nlinear=len(linear),
-            rows=tuple(tuple((w, new[a], new[b]) for w, a, b in computed[r][0]) for r in order),
-            inverted=tuple(computed[row][1] for row in order),
             nshared=sum(not depends[row] for row in order),
-            outputs=tuple(new[row] for row in results),
         )

@@ -1,0 +1,1 @@
+"""Compiled cell search and evaluation, on NumPy arrays."""

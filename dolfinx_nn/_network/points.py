@@ -1,0 +1,43 @@
+"""Check the points that users pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_points(x: Any, gdim: int) -> Tensor:
+    """Turn a tensor or an array-like into ``(..., gdim)`` float32 or float64 points.
+
+    Raises:
+        TypeError: If the coordinates are not real numbers of at least single precision.
+        ValueError: If the last axis is neither ``gdim`` coordinates, nor those padded to three
+            with zeros.
+    """
+    if not isinstance(x, Tensor):
+        if isinstance(x, list | tuple) and any(isinstance(item, Tensor) for item in x):
+            # Stacking keeps the derivatives, which NumPy would drop.
+            x = torch.stack([torch.as_tensor(item) for item in x])
+        else:
+            array = np.asarray(x)
+            x = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+            if x.shape == (0,):
+                x = x.reshape(0, gdim)
+    points: Tensor = x
+    if points.dtype not in (torch.float64, torch.float32):
+        if points.is_floating_point() or points.is_complex() or points.dtype == torch.bool:
+            raise TypeError(f"Points must be float32, float64 or integers, not {points.dtype}.")
+        points = points.double()
+    if points.ndim > 0 and points.shape[-1] == gdim:
+        return points
+    if points.ndim == 0 or points.shape[-1] != 3:
+        hint = ""
+        if points.ndim == 2 and points.shape[0] in (gdim, 3):
+            hint = " If each column is a point, pass x.T."
+        elif gdim == 1:
+            hint = " Add the last axis with x[..., None]."
+        raise ValueError(f"Points must have shape (..., {gdim}), not {tuple(points.shape)}.{hint}")
+    return points[..., :gdim]
