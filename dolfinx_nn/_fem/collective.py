@@ -1,0 +1,119 @@
+"""Raising on all ranks together, and moving rows of arrays between ranks.
+
+Messages are counted in whole rows, so their size in bytes or items is not limited by a C ``int``.
+More than ``2**31`` rows go through the large-count calls of MPI 4.
+"""
+
+import math
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike, NDArray
+
+
+@contextmanager
+def together(comm: MPI.Comm) -> Iterator[None]:
+    """Raise on all ranks what any rank raises in the block. Collective.
+
+    Every rank gets the type and message of the lowest rank that failed. Unless all failed alike,
+    the message names that rank. The block itself must not communicate after a line that can raise
+    on some ranks only.
+    """
+    error = None
+    try:
+        yield
+    except Exception as caught:
+        error = caught
+    reports = comm.allgather(None if error is None else _report(error))
+    if error is not None and reports.count(reports[0]) == comm.size:
+        raise error
+    for rank, report in enumerate(reports):
+        if report is not None:
+            kind, message = report
+            raise kind(f"{message} (on rank {rank})") from error
+
+
+def _report(error: Exception) -> tuple[type[Exception], str]:
+    """Return the message, and the closest type that another rank can build from it."""
+    for kind in type(error).__mro__:
+        with suppress(Exception):
+            if isinstance(pickle.loads(pickle.dumps(kind))(str(error)), Exception):
+                break
+    return kind, str(error)
+
+
+def allgather_rows(comm: MPI.Comm, array: ArrayLike, root: int | None = None) -> NDArray:
+    """Concatenate the ranks' arrays along axis 0, in rank order. Collective.
+
+    Args:
+        comm: The communicator.
+        array: Shape ``(n, *row_shape)``. An empty one may have any dtype and row shape.
+        root: The only rank that receives, or None for all of them.
+
+    Returns:
+        A new array ``(sum of n, *row_shape)``. It has no rows on a rank that does not receive.
+    """
+    array, counts = _agree(comm, array)
+    rows = sum(counts) if root in (None, comm.rank) else 0
+    result = np.empty((rows, *array.shape[1:]), array.dtype)
+    with _row_type(array) as row:
+        if root is None:
+            comm.Allgatherv([array, len(array), row], [result, counts, row])
+        else:
+            target = [result, counts, row] if root == comm.rank else None
+            comm.Gatherv([array, len(array), row], target, root)
+    return result
+
+
+def exchange_rows(
+    comm: MPI.Comm,
+    array: ArrayLike,
+    send_counts: ArrayLike,
+    receive_counts: ArrayLike | None = None,
+) -> NDArray:
+    """Send consecutive runs of rows to each rank in turn. Collective.
+
+    Args:
+        comm: The communicator.
+        array: Shape ``(n, *row_shape)``, sorted by destination. An empty one may have any dtype
+            and row shape.
+        send_counts: Rows for each rank, ``(comm.size,)``, with sum ``n``.
+        receive_counts: Rows from each rank, if all ranks know them already.
+
+    Returns:
+        The rows received, ``(m, *row_shape)``, sorted by source.
+    """
+    array, _ = _agree(comm, array)
+    sent = np.asarray(send_counts).tolist()
+    received = (
+        comm.alltoall(sent) if receive_counts is None else np.asarray(receive_counts).tolist()
+    )
+    result = np.empty((sum(received), *array.shape[1:]), array.dtype)
+    with _row_type(array) as row:
+        comm.Alltoallv([array, sent, row], [result, received, row])
+    return result
+
+
+def _agree(comm: MPI.Comm, array: ArrayLike) -> tuple[NDArray, list[int]]:
+    """Return the array, contiguous and in the ranks' common layout, and each rank's length."""
+    array = np.ascontiguousarray(array)
+    layouts = comm.allgather((array.shape, array.dtype))
+    filled = [(shape[1:], dtype) for shape, dtype in layouts if shape[0]]
+    if len(set(filled)) > 1:
+        raise ValueError(f"The ranks disagree on the shape or dtype of a row: {filled}.")
+    if not len(array):
+        row_shape, dtype = filled[0] if filled else (layouts[0][0][1:], layouts[0][1])
+        array = np.empty((0, *row_shape), dtype)
+    return array, [shape[0] for shape, _ in layouts]
+
+
+@contextmanager
+def _row_type(array: NDArray) -> Iterator[MPI.Datatype]:
+    row = MPI.BYTE.Create_contiguous(array.itemsize * math.prod(array.shape[1:])).Commit()
+    try:
+        yield row
+    finally:
+        row.Free()
