@@ -6,7 +6,7 @@ import itertools
 import basix
 import basix.ufl
 import numpy as np
-from dolfinx import mesh
+from dolfinx import graph, mesh
 from dolfinx.mesh import GhostMode
 
 SIMPLICES = ("interval", "triangle", "tetrahedron")
@@ -38,9 +38,11 @@ def from_arrays(comm, cell_name, x, cells, degree=1, dtype=np.float64, ghost_mod
     element = basix.ufl.element(
         "Lagrange", cell_name, degree, lagrange_variant=variant, shape=x.shape[1:], dtype=dtype
     )
+    # ParMETIS, the default, fails on a cell without neighbours.
+    method = graph.partitioner_scotch if len(cells) == 1 else graph.partitioner
     if comm.rank != 0:
         x, cells = x[:0], cells[:0]
-    partitioner = mesh.create_cell_partitioner(ghost_mode, 2) if comm.size > 1 else None
+    partitioner = mesh.create_cell_partitioner(method(), ghost_mode, 2) if comm.size > 1 else None
     return mesh.create_mesh(comm, cells, element, x, partitioner=partitioner)
 
 
