@@ -104,3 +104,16 @@ CELLS = {
         lambda p: (p + 1) * (p + 2) * (2 * p + 3) // 6,
     ),
 }
+
+MAX_DEGREE, MAX_MODES = 40, 5000
+
+
+def check_degree(cell: str, degree: int) -> None:
+    """Refuse an element whose change of basis would take minutes to set up.
+
+    Raises:
+        ValueError: If the degree is beyond the limit for this cell type.
+    """
+    limit = max(p for p in range(MAX_DEGREE + 1) if CELLS[cell].nmodes(p) <= MAX_MODES)
+    if not 0 <= degree <= limit:
+        raise ValueError(f"Degree {degree} is beyond the limit of {limit} on a {cell}.")

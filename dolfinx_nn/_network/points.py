@@ -9,6 +9,17 @@ import torch
 from torch import Tensor
 
 
+def as_tensor(x: Any) -> Tensor:
+    """Turn an array-like into a tensor. Python's floats keep their double precision."""
+    if isinstance(x, Tensor):
+        return x
+    if isinstance(x, list | tuple) and any(isinstance(item, Tensor) for item in x):
+        # Stacking keeps the derivatives, which NumPy would drop.
+        return torch.stack([as_tensor(item) for item in x])
+    array = np.asarray(x)
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+
+
 def as_points(x: Any, gdim: int) -> Tensor:
     """Turn a tensor or an array-like into ``(..., gdim)`` float32 or float64 points.
 
@@ -17,16 +28,9 @@ def as_points(x: Any, gdim: int) -> Tensor:
         ValueError: If the last axis is neither ``gdim`` coordinates, nor those padded to three
             with zeros.
     """
-    if not isinstance(x, Tensor):
-        if isinstance(x, list | tuple) and any(isinstance(item, Tensor) for item in x):
-            # Stacking keeps the derivatives, which NumPy would drop.
-            x = torch.stack([torch.as_tensor(item) for item in x])
-        else:
-            array = np.asarray(x)
-            x = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
-            if x.shape == (0,):
-                x = x.reshape(0, gdim)
-    points: Tensor = x
+    points = as_tensor(x)
+    if points.shape == (0,) and not isinstance(x, Tensor):
+        points = points.reshape(0, gdim)
     if points.dtype not in (torch.float64, torch.float32):
         if points.is_floating_point() or points.is_complex() or points.dtype == torch.bool:
             raise TypeError(f"Points must be float32, float64 or integers, not {points.dtype}.")
@@ -40,4 +44,10 @@ def as_points(x: Any, gdim: int) -> Tensor:
         elif gdim == 1:
             hint = " Add the last axis with x[..., None]."
         raise ValueError(f"Points must have shape (..., {gdim}), not {tuple(points.shape)}.{hint}")
+    message = f"The mesh lies in {gdim}D, so a point's further coordinates must be zero."
+    padding = points[..., gdim:]
+    if torch.compiler.is_compiling():
+        torch._assert_async((padding == 0).all(), message)
+    elif torch.func.debug_unwrap(padding.ne(0)).any():
+        raise ValueError(message)
     return points[..., :gdim]

@@ -1,0 +1,43 @@
+"""Turn DOLFINx's spaces and Functions into networks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dolfinx import fem
+
+from dolfinx_nn._fem.collective import together
+from dolfinx_nn._fem.extract import extract, unpack
+from dolfinx_nn._fem.gather import join
+from dolfinx_nn._network.network import Network
+
+
+def to_torch(
+    u: fem.Function | fem.FunctionSpace | Sequence[fem.Function],
+    *,
+    bcs: Sequence[fem.DirichletBC] = (),
+    outside: str = "raise",
+) -> Network:
+    """Convert a Lagrange field into a PyTorch module that equals it. Collective.
+
+    Args:
+        u: A Function; a space, which gives zero coefficients; or a list of Functions on one
+            space, which gives the network's results a leading axis.
+        bcs: Dirichlet conditions. Their DOFs take the conditions' values, and keep them in
+            training. In a list of Functions, each keeps its own values there.
+        outside: What a point outside the mesh gets: ``"raise"`` an error, ``"nan"``, or the value
+            at the ``"nearest"`` point of the mesh.
+
+    Returns:
+        The whole network, on every rank. It owns copies of its data.
+
+    Raises:
+        ValueError: If the element is not a Lagrange element, or a cell is degenerate, folded or
+            has a coordinate that is not finite.
+    """
+    comm = unpack(u)[0].mesh.comm
+    with together(comm):
+        part = extract(u, bcs)
+    space, coefficients, fixed = join(comm, part)
+    with together(comm):
+        return Network(space, coefficients, name=part.name, outside=outside, fixed=fixed)

@@ -1,0 +1,127 @@
+"""The exhaustive search, for points on or beyond the boundary: ask every cell near the point."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dolfinx_nn._cells.interpreter import Program
+from dolfinx_nn._kernels import vectors as v
+from dolfinx_nn._kernels.closest import closest_affine, closest_bent
+from dolfinx_nn._kernels.frames import vertex_edges
+from dolfinx_nn._kernels.jit import device, inline, jit
+from dolfinx_nn._kernels.newton import CONVERGED, bent_claim, output
+from dolfinx_nn._kernels.ownership import HELD, below_apex, claim, worst_facet
+from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, Index, Located, Reference
+from dolfinx_nn._kernels.tree import allowance, box_distance, cell_box, next_leaf
+from dolfinx_nn._kernels.vectors import Vector
+from dolfinx_nn._kernels.walk import in_frame, off_surface
+from dolfinx_nn._space import Floats, Ints
+
+
+@device
+def ask(
+    index: Index,
+    reference: Reference,
+    program: Program,
+    values: Any,
+    cell: int,
+    x: Vector,
+    reach: float,
+) -> tuple[float, Vector, int, Vector]:
+    """Relate a point to one cell.
+
+    Returns:
+        The cell's :func:`claim` on the point or its projection; the closest point in reference
+        coordinates; its face; and the point's offset from it. Beyond ``reach``, the offset may be
+        a lower bound.
+    """
+    gdim, tdim = index.x.shape[1], len(reference.axes)
+    if len(index.bend) and index.bend[cell] > 0.0:
+        X, face, offset = closest_bent(index, reference, program, values, cell, x)
+        change, strength = output(program, values, 0, tdim), -np.inf
+        if v.dot(change, change) < CONVERGED**2:
+            strength = bent_claim(program, values, reference.planes, v.add(X, change), gdim, tdim)[
+                0
+            ]
+        return strength, X, face, offset
+    X, K, r = in_frame(index.frames[cell], x, gdim)
+    strength = claim(reference.planes, X, K, v.magnitudes(r))[0]
+    if strength >= HELD and tdim == gdim:
+        return strength, X, 0, v.ZERO
+    least, facet = worst_facet(reference.planes, X)
+    inward = v.combine(v.load(reference.planes[facet], 1, 3), K)
+    bound = max(-least / v.norm(inward), off_surface(X, tdim))
+    if bound > reach:
+        return -np.inf, X, 0, (bound, 0.0, 0.0)
+    edges = vertex_edges(index.x, index.nodes[cell], reference.axes)
+    X, face, offset = closest_affine(reference, edges, v.ZERO, r)
+    return strength, X, face, offset
+
+
+@inline
+def search(
+    index: Index,
+    reference: Reference,
+    program: Program,
+    values: Any,
+    stack: Ints,
+    x: Vector,
+    rounding: float,
+    nearest: bool,
+) -> tuple[int, int, Vector]:
+    """The state, cell and reference coordinates of one point.
+
+    The strongest claim wins. Without any, the closest cell does, if it is within rounding or
+    ``nearest`` is set.
+    """
+    state, owner, X = OUTSIDE, -1, v.ZERO
+    strongest, shortest = -np.inf, np.inf
+    reach = np.inf if nearest else 0.0
+    stack[0] = 1
+    top = np.int64(len(index.order) > 0 and v.dot(x, x) < np.inf)
+    while top > 0:
+        start, stop, top = next_leaf(index.boxes, len(index.order), stack, top, x, reach, rounding)
+        for position in range(start, stop):
+            cell = np.int64(index.order[position])
+            low, high = cell_box(index.x, index.nodes, index.bulge, cell)
+            allowed = allowance(low, high, x, rounding)
+            if box_distance(low, high, x) > reach + allowed:
+                continue
+            strength, here, face, offset = ask(
+                index, reference, program, values, cell, x, reach + allowed
+            )
+            distance = v.norm(offset)
+            if not distance <= reach + allowed:
+                continue
+            inside = distance <= allowed
+            strength = strength if inside else -np.inf
+            if strength > strongest or (strength == strongest and distance < shortest):
+                strongest, shortest, owner, X = strength, distance, cell, here
+                # On a surface, face 0 is the closest one to a point above the cell.
+                state = INSIDE if inside else 1 + face
+                reach = min(reach, distance)
+    return state, owner, below_apex(X, reference.apex)
+
+
+@jit
+def settle(
+    index: Index,
+    reference: Reference,
+    program: Program,
+    points: Floats,
+    rounding: float,
+    nearest: bool,
+    found: Located,
+    values: Floats,
+    stack: Ints,
+) -> None:
+    """Search for each point that the quick search left ``OUTSIDE``."""
+    for p in range(len(points)):
+        if found.states[p] == OUTSIDE:
+            x = v.load(points[p], 0, points.shape[1])
+            found.states[p], found.cells[p], X = search(
+                index, reference, program, values, stack, x, rounding, nearest
+            )
+            v.store(found.X[p], 0, found.X.shape[1], X)

@@ -1,0 +1,122 @@
+"""Prepare a mesh, and locate points in it."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from dolfinx_nn._cells.programs import Shape, newton_program
+from dolfinx_nn._cells.reference import CELLS
+from dolfinx_nn._kernels.exhaustive import settle
+from dolfinx_nn._kernels.frames import build_frames, build_maps, node_points
+from dolfinx_nn._kernels.grid import build_grids, plant_seeds
+from dolfinx_nn._kernels.newton import invert
+from dolfinx_nn._kernels.simd import LANES, aligned_zeros
+from dolfinx_nn._kernels.tables import Index, Located, height, packed, reference_tables
+from dolfinx_nn._kernels.threads import in_chunks
+from dolfinx_nn._kernels.tree import STACK, build_tree, cell_boxes
+from dolfinx_nn._kernels.vectors import EPS
+from dolfinx_nn._kernels.walk import BLOCK, walk
+from dolfinx_nn._space import Floats, Ints, Mesh
+
+_GRAIN = 2048
+
+
+def build_index(mesh: Mesh) -> tuple[Index, Shape]:
+    """Prepare a mesh. An affine one gets no table of maps.
+
+    Raises:
+        ValueError: If a cell is degenerate or folded, or has a coordinate that is not finite.
+    """
+    points = node_points(mesh)
+    frames, bend = build_frames(mesh, points)
+    shape = Shape(mesh.cell, mesh.gdim, mesh.element.degree, affine=len(bend) == 0)
+    maps = bulge = np.empty((0, 0))
+    if not shape.affine:
+        maps, bulge = build_maps(mesh, points, frames, bend)
+    boxes, centres = cell_boxes(mesh.x, mesh.nodes, bulge)
+    tables = (*build_tree(boxes, centres), *build_grids(boxes, centres))
+    index = Index(mesh.x, mesh.nodes, points, frames, bend, bulge, maps, *tables)
+    seeded = index._replace(grids=index.grids[:0])
+
+    def walk_from(x: Floats, cells: Ints) -> Ints:
+        found = _allocate(shape, len(x))._replace(cells=cells)
+        _walk(seeded, shape, x, 0.0, found)
+        return found.states
+
+    plant_seeds(index, walk_from)
+    return index, shape
+
+
+def with_maps(mesh: Mesh, index: Index) -> Index:
+    """The same index, with a table of maps."""
+    if index.maps.shape[1]:
+        return index
+    return index._replace(maps=build_maps(mesh, index.points, index.frames, index.bend)[0])
+
+
+def relative_rounding(shape: Shape, eps: float) -> float:
+    """How far from a cell a point is still in it, relative to its coordinates and the cell's size.
+
+    Args:
+        shape: The kind of mesh.
+        eps: Machine epsilon of the points or of the mesh, whichever is coarser.
+    """
+    return 2.0 * eps + 14.0 * shape.degree * EPS
+
+
+def locate(
+    index: Index, shape: Shape, x: Floats, eps: float, nearest: bool
+) -> tuple[Located, bool]:
+    """Find the cells of ``(n, gdim)`` C-contiguous points.
+
+    Args:
+        index: The mesh.
+        shape: Its kind.
+        x: The points.
+        eps: Machine epsilon of the points or of the mesh, whichever is coarser.
+        nearest: Whether a finite point outside gets the closest point of the mesh.
+
+    Returns:
+        Where the points lie, and whether any of them may be other than ``INSIDE``.
+    """
+    found = _allocate(shape, len(x))
+    rounding = relative_rounding(shape, eps)
+    settled = []
+
+    def work(_: int, start: int, stop: int) -> None:
+        points, part = x, found
+        if stop - start < len(x):
+            points, part = x[start:stop], Located(*(array[start:stop] for array in found))
+        if _walk(index, shape, points, rounding, part) == 0:
+            return
+        reference, program = reference_tables(shape.cell), packed(newton_program, shape)
+        if not shape.affine:
+            table, lanes = aligned_zeros(height(program), LANES), np.empty((LANES, 3), np.int64)
+            if invert(index, reference, program, points, rounding, part, table, lanes) == 0:
+                return
+        values, stack = np.empty(height(program)), np.empty(STACK, np.int64)
+        settle(index, reference, program, points, rounding, nearest, part, values, stack)
+        settled.append(start)
+
+    in_chunks(work, len(x), _GRAIN // 8 if nearest else _GRAIN)
+    return found, bool(settled)
+
+
+def _allocate(shape: Shape, n: int) -> Located:
+    X = np.empty((n, CELLS[shape.cell].tdim))
+    return Located(np.empty(n, np.int32), X, np.empty(n, np.uint8))
+
+
+@cache
+def _constants(shape: Shape) -> tuple[Floats, bool, Any]:
+    cell, reference = CELLS[shape.cell], reference_tables(shape.cell)
+    plain = shape.affine and cell.simplex and cell.tdim == shape.gdim
+    return reference.planes, reference.apex, ((0,) * shape.gdim, (0,) * plain)
+
+
+def _walk(index: Index, shape: Shape, x: Floats, rounding: float, found: Located) -> int:
+    tables = index.frames, index.bend, index.grids, index.seeds
+    return walk(*tables, *_constants(shape), x, rounding, *found, np.empty(BLOCK, np.uint32))

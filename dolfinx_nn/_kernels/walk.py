@@ -1,0 +1,200 @@
+"""The quick search: start at a cell from a grid, and walk towards the point through facets.
+
+It accepts only a cell that owns the point. What it cannot decide is left ``OUTSIDE``, for the
+exhaustive search, so neither seeds nor neighbours can make a result wrong.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dolfinx_nn._kernels import vectors as v
+from dolfinx_nn._kernels.jit import inline, jit
+from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim, worst_facet
+from dolfinx_nn._kernels.simd import prefetch
+from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, UNSURE
+from dolfinx_nn._kernels.vectors import Matrix, Vector
+from dolfinx_nn._space import Floats, Ints
+
+BLOCK = 256
+STEPS = 400
+MOVING = 253
+_U = np.uint64
+
+
+@inline
+def bin_of(grid: Floats, x: Vector, gdim: int) -> int:
+    """The bin of one grid that is closest to a point. Even NaN gets a valid one."""
+    position = 0.0
+    for axis in range(gdim):
+        t = np.floor((x[axis] - grid[axis]) * grid[3 + axis])
+        last = grid[6 + axis] - 1.0
+        t = t if t > 0.0 else 0.0
+        position = position * grid[6 + axis] + (t if t < last else last)
+    return np.int64(position + grid[9])
+
+
+@inline
+def in_frame(frame: Floats, x: Vector, gdim: int) -> tuple[Vector, Matrix, Vector]:
+    """A point's coordinates in a frame, the frame's matrix, and the offset from its origin."""
+    K = v.load_matrix(frame, 0, gdim, gdim)
+    r = v.subtract(x, v.load(frame, gdim * gdim, gdim))
+    if gdim == 1:
+        return (K[0][0] * r[0], 0.0, 0.0), K, r
+    if gdim == 2:
+        return (K[0][0] * r[0] + K[0][1] * r[1], K[1][0] * r[0] + K[1][1] * r[1], 0.0), K, r
+    return v.apply(K, r), K, r
+
+
+@inline
+def off_surface(X: Vector, tdim: int) -> float:
+    """The distance from a flat cell's plane or line, from the coordinates in its frame."""
+    return v.norm((0.0, X[1] if tdim < 2 else 0.0, X[2] if tdim < 3 else 0.0))
+
+
+@inline
+def neighbour(links: Ints, cell: int, facet: int, gdim: int) -> int:
+    """The cell across a facet, or -1."""
+    return links[_U(cell), _U(2 * gdim * (gdim + 1) + facet)]
+
+
+@inline
+def _worst_barycentric(X: Vector, gdim: int) -> tuple[float, int]:
+    """:func:`worst_facet` for a simplex, unrolled."""
+    least, worst = 1.0, 0
+    for axis in range(gdim):
+        least -= X[axis]
+    for axis in range(gdim):
+        worst = axis + 1 if X[axis] < least else worst
+        least = X[axis] if X[axis] < least else least
+    return least, worst
+
+
+@inline
+def step(
+    frames: Floats,
+    links: Ints,
+    bend: Floats,
+    planes: Floats,
+    x: Vector,
+    cell: int,
+    taken: int,
+    rounding: float,
+    gdim: int,
+    tdim: int,
+    plain: bool,
+) -> tuple[int, int, Vector]:
+    """Test one cell.
+
+    Args:
+        frames: The cells' frames.
+        links: The same table, viewed as int32.
+        bend: How bent each cell is.
+        planes: The reference cell.
+        x: The point.
+        cell: The cell to test.
+        taken: Steps so far.
+        rounding: The point's relative uncertainty.
+        gdim: Number of coordinates.
+        tdim: Dimension of the cells.
+        plain: Whether all cells are affine simplices of dimension ``gdim``.
+
+    Returns:
+        The point's state, the cell that it is in or moves to, and its coordinates in the frame.
+    """
+    X, K, r = in_frame(frames[_U(cell)], x, gdim)
+    least, facet = _worst_barycentric(X, gdim) if plain else worst_facet(planes, X)
+    bent = 0.0 if plain or len(bend) == 0 else bend[_U(cell)]
+    if bent > 0.0:
+        # Frames of bent cells overlap and leave gaps. A growing slack ends a walk to and fro.
+        ahead = neighbour(links, cell, facet, gdim)
+        done = least > min(0.25 - bent, 0.0) - 0.02 * taken
+        stuck = UNSURE if least > -4.0 * bent - CLEAR else OUTSIDE
+        state = UNSURE if done else (stuck if ahead < 0 else MOVING)
+        return state, ahead if state == MOVING else cell, X
+    if abs(least) <= CLEAR:
+        least, facet = claim(planes, X, K, v.magnitudes(r))
+    ahead = neighbour(links, cell, facet, gdim)
+    done = least > 0.0
+    state = INSIDE if done else (OUTSIDE if ahead < 0 else MOVING)
+    if not plain and tdim < gdim and done:
+        state = INSIDE if off_surface(X, tdim) <= rounding * v.largest(x) else OUTSIDE
+    return state, ahead if state == MOVING else cell, X
+
+
+@jit
+def walk(
+    frames: Floats,
+    bend: Floats,
+    grids: Floats,
+    seeds: Ints,
+    planes: Floats,
+    apex: bool,
+    kind: Any,
+    points: Floats,
+    rounding: float,
+    cells: Ints,
+    X: Floats,
+    states: Ints,
+    queue: Ints,
+) -> int:
+    """Locate points, a block at a time, and count those that are not ``INSIDE``.
+
+    All points of a block take one step before any takes the next. That hides the wait for memory
+    and needs no branch on the outcome. Without ``grids``, the walks start at ``cells``.
+
+    ``kind`` is a pair of tuples of length ``gdim`` and ``plain``, so that both are constants of
+    the compiled code. ``queue`` has room for a block.
+    """
+    gdim, plain = len(kind[0]), len(kind[1]) > 0
+    tdim = gdim if plain else X.shape[1]
+    links = frames.view(np.int32)
+    width = 2 << gdim
+    inside = 0
+    for start in range(0, len(points), BLOCK):
+        count = min(BLOCK, len(points) - start)
+        x, own = points[start:], cells[start:]
+        own_X, own_states = X[start:], states[start:]
+        for i in range(count):
+            queue[_U(i)] = i
+            own_states[_U(i)] = OUTSIDE
+        active = count if len(grids) else 0
+        for i in range(active):
+            own[_U(i)] = -2
+        while active:
+            for i in range(active):
+                p = queue[_U(i)]
+                own[p] = bin_of(grids[_U(-2 - own[p])], v.load(x[p], 0, gdim), gdim)
+                prefetch(seeds, own[p])
+            waiting, active = active, 0
+            for i in range(waiting):
+                p = queue[_U(i)]
+                own[p] = seed = seeds[_U(own[p])]
+                queue[_U(active)] = p
+                active += seed < -1
+        for i in range(count):
+            queue[_U(active)] = i
+            active += own[_U(i)] >= 0
+            for line in range(0, width, 8):
+                prefetch(frames, own[_U(i)] * width + line)
+        for taken in range(STEPS):
+            waiting, active = active, 0
+            for i in range(waiting):
+                p = queue[_U(i)]
+                point = v.load(x[p], 0, gdim)
+                state, cell, here = step(
+                    frames, links, bend, planes, point, own[p], taken, rounding, gdim, tdim, plain
+                )
+                v.store(own_X[p], 0, tdim, here if plain else below_apex(here, apex))
+                own[p] = cell
+                own_states[p] = OUTSIDE if state == MOVING else state
+                for line in range(0, width, 8):
+                    prefetch(frames, cell * width + line)
+                queue[_U(active)] = p
+                active += state == MOVING
+                inside += state == INSIDE
+            if active == 0:
+                break
+    return len(points) - inside
