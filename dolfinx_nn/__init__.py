@@ -12,6 +12,7 @@ _HOMES = {
     "Network": "_network.network",
     "Probe": "_network.probe",
     "Report": "_fem.report",
+    "entities": "_fem.entities",
     "refine_geometric": "_fem.refine",
     "to_torch": "_fem.convert",
     "verify": "_fem.verify",

@@ -45,6 +45,12 @@ class Cell:
         return (self.planes[:, :1] + self.planes[:, 1:] @ self.vertices.T == 0).astype(np.int64)
 
     @cached_property
+    def facets(self) -> list[list[int]]:
+        """The vertices of each facet, with Basix's facet numbering."""
+        members = [np.flatnonzero(row).tolist() for row in self.incidence]
+        return sorted(members, reverse=self.simplex and self.tdim > 1)
+
+    @cached_property
     def axis_vertices(self) -> Ints:
         """``(tdim,)``: the vertex at the end of each unit vector."""
         return np.array([(self.vertices == e).all(axis=1).argmax() for e in np.eye(self.tdim)])

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dolfinx_nn._cells.regions import Region, whole_region
 from dolfinx_nn._network.field import Field
+from dolfinx_nn._network.points import as_tensor
 from dolfinx_nn._network.prepared import Prepared
 from dolfinx_nn._network.probe import Probe
 from dolfinx_nn._network.search import CHOICES
-from dolfinx_nn._space import Space
+from dolfinx_nn._space import Floats, Space
 
 
 class Network(Field):
@@ -104,6 +106,63 @@ class Network(Field):
     def at(self, x: Any) -> Probe:
         """Search for points once, to evaluate there many times."""
         return Probe(self, x, self._outside)
+
+    def sample(
+        self,
+        n: int,
+        *,
+        per_cell: bool = False,
+        cells: Any = None,
+        facets: Any = None,
+        boundary: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Draw random points, uniformly by volume unless ``per_cell`` is set.
+
+        Args:
+            n: How many.
+            per_cell: Give each cell or facet equally many, so that small ones get their share.
+            cells: Draw in these cells only.
+            facets: Draw on these facets: ``(m, 2)`` pairs of a cell and one of its local facets,
+                as :func:`entities` gives them.
+            boundary: Draw on the whole boundary.
+            generator: The source of randomness. By default, PyTorch's global one.
+
+        Returns:
+            Float64 points ``(n, gdim)``, and weights ``(n,)`` that sum to the region's measure.
+        """
+        where = "cpu" if generator is None else generator.device
+        seed = torch.randint(2**62, (), generator=generator, device=where)
+        rng = np.random.default_rng(int(seed))
+        return self._placed(self._region(cells, facets, boundary).sample(n, per_cell, rng))
+
+    def quadrature(
+        self, degree: int, *, cells: Any = None, facets: Any = None, boundary: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Points and weights that integrate piecewise polynomials exactly on affine cells.
+
+        Args:
+            degree: Their degree; on quadrilaterals and hexahedra, along each axis.
+            cells: As for :meth:`sample`.
+            facets: As for :meth:`sample`.
+            boundary: As for :meth:`sample`.
+
+        Returns:
+            Float64 points ``(n, gdim)``, and positive weights ``(n,)``.
+        """
+        return self._placed(self._region(cells, facets, boundary).quadrature(degree))
+
+    def _region(self, cells: Any, facets: Any, boundary: bool) -> Region:
+        if (cells is not None) + (facets is not None) + boundary > 1:
+            raise ValueError("Give at most one of cells, facets and boundary.")
+        if cells is None and facets is None:
+            return whole_region(self.space.mesh, boundary)
+        given = as_tensor(facets if cells is None else cells).numpy(force=True)
+        return Region(self.space.mesh, given, on_facets=cells is None)
+
+    def _placed(self, arrays: tuple[Floats, Floats]) -> tuple[Tensor, Tensor]:
+        x, weights = (torch.from_numpy(a).to(self.coefficients.device) for a in arrays)
+        return x, weights
 
     def extra_repr(self) -> str:
         """Describe the field."""

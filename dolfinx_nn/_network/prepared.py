@@ -72,7 +72,10 @@ class Prepared(nn.Module):
         arrays["projectors"] = np.array([np.linalg.pinv(span) @ span for span in edges])
         with torch.inference_mode(False):
             for name, array in arrays.items():
-                self.register_buffer(name, torch.from_numpy(array).to(device), persistent=False)
+                table = torch.from_numpy(array).to(device)
+                # torch.export.save cannot tell tensors apart that have no storage.
+                table = table if array.size else table.new_zeros(1)[:0].view(array.shape)
+                self.register_buffer(name, table, persistent=False)
         self._placed = [self.frames]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Prepared:

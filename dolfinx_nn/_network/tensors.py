@@ -141,4 +141,4 @@ def transposed(prepared: Prepared, site: Site, order: int, x: Tensor, weights: T
             sums, dofs = basis(frame, i, list(weights[entry].unbind(0)))
             sums = sums.reshape(batch, parts, dofs[:, 0].numel())
             total = total.index_add(2, dofs[:, component].reshape(-1), sums)
-    return total[:, :, : prepared.space.ndofs].transpose(1, 2)
+    return total.narrow(2, 0, prepared.space.ndofs).transpose(1, 2)
