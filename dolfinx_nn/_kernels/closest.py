@@ -9,9 +9,10 @@ import numpy as np
 from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
 from dolfinx_nn._kernels.jit import device, inline
-from dolfinx_nn._kernels.newton import enter, jacobian, output, run
+from dolfinx_nn._kernels.newton import enter, jacobian, negligible, output
 from dolfinx_nn._kernels.ownership import below_apex, margin, worst_facet
 from dolfinx_nn._kernels.tables import Index, Reference
+from dolfinx_nn._kernels.unrolled import run
 from dolfinx_nn._kernels.vectors import EPS, Matrix, Vector
 
 
@@ -101,7 +102,7 @@ def closest_bent(
         goal, face, _ = closest_affine(reference, edges, X, offset)
         change = v.subtract(goal, X)
         size = v.largest(change)
-        if not size > 4.0 * EPS or (size >= previous and size < 1e-9):
+        if not size > 4.0 * EPS or previous <= size < negligible(X[2], reference.apex) ** 0.5:
             break
         previous, start = size, X
         before = v.dot(offset, v.combine(change, edges))

@@ -11,7 +11,7 @@ from dolfinx_nn._kernels import vectors as v
 from dolfinx_nn._kernels.closest import closest_affine, closest_bent
 from dolfinx_nn._kernels.frames import vertex_edges
 from dolfinx_nn._kernels.jit import device, inline, jit
-from dolfinx_nn._kernels.newton import CONVERGED, bent_claim, output
+from dolfinx_nn._kernels.newton import bent_claim, negligible, output
 from dolfinx_nn._kernels.ownership import HELD, below_apex, claim, worst_facet
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, Index, Located, Reference
 from dolfinx_nn._kernels.tree import allowance, box_distance, cell_box, next_leaf
@@ -41,10 +41,9 @@ def ask(
     if len(index.bend) and index.bend[cell] > 0.0:
         X, face, offset = closest_bent(index, reference, program, values, cell, x)
         change, strength = output(program, values, 0, tdim), -np.inf
-        if v.dot(change, change) < CONVERGED**2:
-            strength = bent_claim(program, values, reference.planes, v.add(X, change), gdim, tdim)[
-                0
-            ]
+        if v.dot(change, change) < negligible(X[2], reference.apex):
+            goal = v.add(X, change)
+            strength, _ = bent_claim(program, values, reference.planes, goal, gdim, tdim)
         return strength, X, face, offset
     X, K, r = in_frame(index.frames[cell], x, gdim)
     strength = claim(reference.planes, X, K, v.magnitudes(r))[0]

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import re
 import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.ccallback import CFunc
+from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,11 +40,39 @@ def _stamp(module: str) -> int:
 def jit(function: F) -> F:
     """Compile a kernel that Python calls, on first use, and cache it on disk."""
     function.__qualname__ += f"_{_stamp(function.__module__):08x}"
-    kernel = numba.njit(**_OPTIONS, no_cfunc_wrapper=True)(function)
+    return cast(F, _cached(numba.njit(**_OPTIONS, no_cfunc_wrapper=True)(function)))
+
+
+def callback(generate: Callable[..., Any], identity: str) -> Any:
+    """Compile a C function of one table, whose instructions ``generate`` writes, and cache it.
+
+    Args:
+        generate: The code generator of a Numba intrinsic.
+        identity: All that the instructions depend on, besides the generator's module.
+    """
+    signature = numba.void(numba.types.CPointer(numba.float64))
+    body = intrinsic(lambda _, table: (signature, generate))
+    # Numba cannot cache a closure, so the function gets the generator as its one global.
+    function = FunctionType(_calls_body.__code__, {"_body": body, "__name__": __name__})
+    digest = hashlib.sha256(f"{_stamp(generate.__module__)}{identity}".encode()).hexdigest()
+    function.__qualname__ = f"program_{digest[:32]}"
+    compiled = _cached(CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS)))
+    compiled.compile()
+    return compiled
+
+
+_body: Any = None
+
+
+def _calls_body(table: Any) -> None:
+    _body(table)
+
+
+def _cached(kernel: Any) -> Any:
     # Where no cache folder can be written, each process compiles for itself.
     with contextlib.suppress(RuntimeError):
         kernel.enable_caching()
-    return cast(F, kernel)
+    return kernel
 
 
 def device(function: F, **options: Any) -> F:

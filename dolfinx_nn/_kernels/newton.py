@@ -6,23 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from dolfinx_nn._cells import interpreter
 from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
 from dolfinx_nn._kernels.jit import inline, jit
 from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim, worst_facet
-from dolfinx_nn._kernels.simd import LANES, prefetch, vectors
+from dolfinx_nn._kernels.simd import LANES, carve, prefetch, prefetch_run
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, UNSURE, Index, Located, Reference
-from dolfinx_nn._kernels.vectors import Matrix, Vector
+from dolfinx_nn._kernels.tiles import fetch
+from dolfinx_nn._kernels.unrolled import execute
+from dolfinx_nn._kernels.vectors import EPS, Matrix, Vector
 from dolfinx_nn._kernels.walk import in_frame, neighbour
 from dolfinx_nn._space import Floats, Ints
 
-run = inline(interpreter.run)
-
-CONVERGED = 1e-9
-"""After a step this small, the next would be lost in rounding."""
-ITERATIONS = 12
+ITERATIONS = 10
 CROSSINGS = 32
+
+
+@inline
+def negligible(height: float, apex: bool) -> float:
+    """The squared length of a step after which the next would be lost in rounding.
+
+    A pyramid's map bends ever more sharply as the third coordinate, ``height``, nears 1.
+    """
+    return 1e-18 * abs(1.0 - height) + 16.0 * EPS * EPS if apex else 1e-18
 
 
 @inline
@@ -81,22 +87,48 @@ def conclude(
     program: Program,
     values: Any,
     x: Vector,
-    X: Vector,
     cell: int,
     rounding: float,
     gdim: int,
     tdim: int,
-) -> tuple[int, int]:
-    """After convergence: the point's state, and its cell or the next one to try."""
+) -> tuple[int, int, Vector]:
+    """After the last iteration: the point's state, its cell or the next to try, and its place."""
+    change, X = output(program, values, 0, tdim), v.load(values, 1, tdim)
+    converged = v.dot(change, change) < negligible(X[2], reference.apex)
+    X = v.add(X, change)
     strength, facet = bent_claim(program, values, reference.planes, X, gdim, tdim)
     if strength <= 0.0:
         ahead = neighbour(index.frames.view(np.int32), cell, facet, gdim)
-        return (OUTSIDE, cell) if ahead < 0 else (UNSURE, ahead)
+        if ahead < 0:
+            return OUTSIDE, cell, X
+        X = in_frame(index.frames[ahead], x, gdim)[0]
+        return UNSURE, ahead, below_apex(X, reference.apex)
     if tdim < gdim:
-        distance = v.norm(output(program, values, tdim, gdim)) / index.maps[cell, 0]
-        if not distance <= rounding * v.largest(x):
-            return OUTSIDE, cell
-    return INSIDE, cell
+        along = v.apply(jacobian(program, values, gdim, tdim), change)
+        distance = v.norm(v.subtract(output(program, values, tdim, gdim), along))
+        converged &= distance <= rounding * v.largest(x) * index.maps[cell, 0]
+    return INSIDE if converged else OUTSIDE, cell, below_apex(X, reference.apex)
+
+
+@inline
+def _advance(program: Program, table: Floats, tdim: int, apex: bool) -> bool:
+    """Step in the lanes that have not converged, if any. So no lane's result depends on another."""
+    sizes, heights, busy = table[-1], table[3], 0
+    for lane in range(LANES):
+        sizes[lane] = -negligible(heights[lane], apex)
+    for axis in range(tdim):
+        change = table[program.outputs[axis]]
+        for lane in range(LANES):
+            sizes[lane] += change[lane] * change[lane]
+    for axis in range(tdim):
+        change, X = table[program.outputs[axis]], table[1 + axis]
+        for lane in range(LANES):
+            X[lane] += change[lane] if sizes[lane] >= 0.0 else 0.0
+    for lane in range(LANES):
+        busy += sizes[lane] >= 0.0
+    for lane in range(LANES if apex else 0):
+        heights[lane] = below_apex((table[1, lane], table[2, lane], heights[lane]), True)[2]
+    return busy > 0
 
 
 @jit
@@ -104,65 +136,57 @@ def invert(
     index: Index,
     reference: Reference,
     program: Program,
+    code: int,
+    kind: Any,
     points: Floats,
     rounding: float,
     found: Located,
-    table: Floats,
-    lanes: Ints,
+    scratch: Floats,
+    queue: Ints,
 ) -> int:
     """Decide the ``UNSURE`` points, and count those that are left ``OUTSIDE``.
 
-    Each lane of ``table`` iterates on its own point, and takes the next when that is done.
-    ``lanes`` is ``(LANES, 3)``, for each lane's point, iterations and crossings.
+    ``kind`` is a pair of tuples of length ``gdim`` and ``tdim``. ``scratch`` has three rows more
+    than the program needs, and ``queue`` has room for all points.
     """
     cells, X, states = found
-    gdim, tdim = points.shape[1], X.shape[1]
-    width = index.maps.shape[1]
-    for lane in range(LANES):
-        table[0, lane] = 1.0
-        lanes[lane, 0] = -1
-    following, outside, busy = 0, 0, True
-    while busy:
-        busy = False
-        for lane in range(LANES):
-            values, p = table[:, lane], lanes[lane, 0]
-            if p >= 0:
-                change = output(program, values, 0, tdim)
-                here = below_apex(v.add(v.load(values, 1, tdim), change), reference.apex)
-                v.store(values, 1, tdim, here)
-                lanes[lane, 1] += 1
-                converged = v.dot(change, change) < CONVERGED**2
-                if not converged and lanes[lane, 1] < ITERATIONS:
-                    busy = True
-                    continue
-                x, state = v.load(points[p], 0, gdim), OUTSIDE
-                if converged:
-                    state, cells[p] = conclude(
-                        index, reference, program, values, x, here, cells[p], rounding, gdim, tdim
-                    )
-                lanes[lane, 2] += 1
-                if state == UNSURE and lanes[lane, 2] < CROSSINGS:
-                    here = below_apex(in_frame(index.frames[cells[p]], x, gdim)[0], reference.apex)
-                else:
-                    states[p] = INSIDE if state == INSIDE else OUTSIDE
-                    outside += state != INSIDE
+    gdim, tdim, width = len(kind[0]), len(kind[1]), index.maps.shape[1]
+    table, ids, owners = carve(scratch)
+    active = inside = 0
+    for p in range(len(points)):
+        queue[active] = p
+        active += states[p] == UNSURE
+        inside += states[p] == INSIDE
+    for _ in range(CROSSINGS):
+        waiting, active = active, 0
+        for first in range(0, waiting, LANES):
+            for lane in range(LANES):
+                ids[lane] = queue[min(first + lane, waiting - 1)]
+                owners[lane] = cells[ids[lane]]
+                later = cells[queue[min(first + lane + LANES, waiting - 1)]]
+                prefetch(index.frames, later * index.frames.shape[1] + gdim * gdim)
+                prefetch_run(index.maps, later * width, width)
+            fetch(table, 1, tdim, X, ids, tdim, 0)
+            fetch(table, 1 + tdim, gdim, points, ids, gdim, 0)
+            fetch(table, 1 + tdim + gdim, width, index.maps, owners, width, 0)
+            fetch(table, len(table) - 3, gdim, index.frames, owners, 2 << gdim, gdim * gdim)
+            for axis in range(gdim):
+                target, origin, scale = table[1 + tdim + axis], table[axis - 3], table[1 + tdim + gdim]
+                for lane in range(LANES):
+                    target[lane] = (target[lane] - origin[lane]) * scale[lane]
+            for iteration in range(ITERATIONS + 1):
+                execute(program, code, table, 0)
+                if iteration == ITERATIONS or not _advance(program, table, tdim, reference.apex):
+                    break
+            for lane in range(min(LANES, waiting - first)):
+                p, values = ids[lane], table[:, lane]
+                x = v.load(points[p], 0, gdim)
+                state, cells[p], here = conclude(
+                    index, reference, program, values, x, owners[lane], rounding, gdim, tdim
+                )
                 v.store(X[p], 0, tdim, here)
-            if p < 0 or states[p] != UNSURE:
-                while following < len(points) and states[following] != UNSURE:
-                    outside += states[following] == OUTSIDE
-                    following += 1
-                p = following if following < len(points) else -1
-                lanes[lane, 0], lanes[lane, 2] = p, 0
-                following += 1
-                if following + 16 < len(points):
-                    prefetch(index.frames, cells[following + 16] * index.frames.shape[1] + gdim**2)
-                    for line in range(0, width + 7, 8):
-                        prefetch(index.maps, cells[following + 16] * width + line)
-            if p >= 0:
-                enter(index, values, cells[p], v.load(points[p], 0, gdim), gdim, tdim)
-                v.store(values, 1, tdim, v.load(X[p], 0, tdim))
-                lanes[lane, 1] = 0
-                busy = True
-        if busy:
-            run(program, vectors(table), 0, len(program.rows))
-    return outside
+                states[p] = INSIDE if state == INSIDE else OUTSIDE
+                inside += state == INSIDE
+                queue[active] = p
+                active += state == UNSURE
+    return len(points) - inside

@@ -75,5 +75,5 @@ def claim(planes: Floats, X: Vector, K: Matrix, sizes: Vector) -> tuple[float, i
 def below_apex(X: Vector, apex: bool) -> Vector:
     """Keep a point off a pyramid's apex, where its modes are 0 / 0."""
     if apex:
-        return X[0], X[1], min(X[2], 1.0 - max(abs(X[0]), abs(X[1]), EPS))
+        return X[0], X[1], min(X[2], 1.0 - 0.5 * max(abs(X[0]), abs(X[1]), 2.0 * EPS))
     return X

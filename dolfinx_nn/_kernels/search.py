@@ -13,10 +13,11 @@ from dolfinx_nn._kernels.exhaustive import settle
 from dolfinx_nn._kernels.frames import build_frames, build_maps, node_points
 from dolfinx_nn._kernels.grid import build_grids, plant_seeds
 from dolfinx_nn._kernels.newton import invert
-from dolfinx_nn._kernels.simd import LANES, aligned_zeros
+from dolfinx_nn._kernels.simd import workspace
 from dolfinx_nn._kernels.tables import Index, Located, height, packed, reference_tables
 from dolfinx_nn._kernels.threads import in_chunks
 from dolfinx_nn._kernels.tree import STACK, build_tree, cell_boxes
+from dolfinx_nn._kernels.unrolled import unrolled
 from dolfinx_nn._kernels.vectors import EPS
 from dolfinx_nn._kernels.walk import BLOCK, walk
 from dolfinx_nn._space import Floats, Ints, Mesh
@@ -94,8 +95,9 @@ def locate(
             return
         reference, program = reference_tables(shape.cell), packed(newton_program, shape)
         if not shape.affine:
-            table, lanes = aligned_zeros(height(program), LANES), np.empty((LANES, 3), np.int64)
-            if invert(index, reference, program, points, rounding, part, table, lanes) == 0:
+            code, kind = unrolled(len(x), newton_program, shape), _lengths(shape.gdim, part.X.shape[1])
+            space = workspace(height(program) + 3), np.empty(len(points) + 1, np.uint32)
+            if invert(index, reference, program, code, kind, points, rounding, part, *space) == 0:
                 return
         values, stack = np.empty(height(program)), np.empty(STACK, np.int64)
         settle(index, reference, program, points, rounding, nearest, part, values, stack)
@@ -114,7 +116,12 @@ def _allocate(shape: Shape, n: int) -> Located:
 def _constants(shape: Shape) -> tuple[Floats, bool, Any]:
     cell, reference = CELLS[shape.cell], reference_tables(shape.cell)
     plain = shape.affine and cell.simplex and cell.tdim == shape.gdim
-    return reference.planes, reference.apex, ((0,) * shape.gdim, (0,) * plain)
+    return reference.planes, reference.apex, _lengths(shape.gdim, plain)
+
+
+def _lengths(first: int, second: int) -> tuple[tuple[int, ...], ...]:
+    """Two numbers as the lengths of tuples, which makes them constants of compiled code."""
+    return (0,) * first, (0,) * second
 
 
 def _walk(index: Index, shape: Shape, x: Floats, rounding: float, found: Located) -> int:

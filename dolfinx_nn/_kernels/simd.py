@@ -10,9 +10,13 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
-from dolfinx_nn._space import Floats
+from dolfinx_nn._kernels.jit import inline
+from dolfinx_nn._space import Floats, Ints
 
 LANES = 32
+"""Points that go through a program together."""
+WIDTH = 8
+"""Lanes in the widest register."""
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
 
@@ -29,6 +33,27 @@ def aligned_zeros(rows: int, columns: int) -> Floats:
     memory = np.zeros(rows * columns + LANES)
     skip = -memory.ctypes.data // 8 % LANES
     return memory[skip : skip + rows * columns].reshape(rows, columns)
+
+
+def as_vector(builder: Any, data: Any, position: Any, width: int = WIDTH) -> Any:
+    """Emit the address of consecutive numbers, as that of one vector."""
+    kind = ir.VectorType(ir.DoubleType(), width)
+    return builder.bitcast(builder.gep(data, [position]), kind.as_pointer())
+
+
+@inline
+def carve(scratch: Floats) -> tuple[Floats, Ints, Ints]:
+    """Cut :func:`workspace` into an aligned table whose row 0 is 1, and two rows of indices."""
+    skip = -np.int64(scratch.ctypes.data) // 8 % LANES
+    rows = scratch[skip : skip + len(scratch) - LANES].reshape(-1, LANES)
+    for lane in range(LANES):
+        rows[2, lane] = 1.0
+    return rows[2:], rows[0].view(np.int64), rows[1].view(np.int64)
+
+
+def workspace(rows: int) -> Floats:
+    """Memory for a table of lanes."""
+    return np.zeros((rows + 3) * LANES)
 
 
 @intrinsic
@@ -55,6 +80,14 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(array, types.int64), generate
+
+
+@inline
+def prefetch_run(array: Any, start: int, count: int) -> None:
+    """Start loading consecutive entries of a float64 array."""
+    for line in range(0, count, 8):
+        prefetch(array, start + line)
+    prefetch(array, start + count - 1)
 
 
 def _define(operation: Any, instruction: str) -> None:

@@ -4,7 +4,7 @@ There are two operations, and the derivatives of each are made of both:
 
 - :func:`derivatives` takes ``(n, gdim)`` float64 points and ``(batch, ndofs, parts)``
   coefficients, where a complex number has two parts, to float64 results
-  ``(batch, n, entries of the value, partial derivatives, parts)``;
+  ``(batch, parts, n, entries of the value, partial derivatives)``;
 - :func:`transposed` takes the points and weights for such results back to coefficients.
 
 Where the kernels do not apply, both hand over to :mod:`dolfinx_nn._network.tensors`.
@@ -66,7 +66,7 @@ def _sweep(
 def _evaluate(prepared: Prepared, site: Site, order: int, c: Tensor) -> Tensor:
     values = _array(c)
     entries, count = len(prepared.space.components), len(partials(prepared.shape.gdim, order))
-    out = np.empty((len(values), len(site.found.cells), entries, count, values.shape[2]))
+    out = np.empty((len(values), values.shape[2], len(site.found.cells), entries, count))
     _sweep(prepared, site, order, values, out, False)
     return torch.from_numpy(out)
 
@@ -96,15 +96,15 @@ def _contract(weights: Tensor, following: Tensor, gdim: int, order: int) -> Tens
     for partial, columns in enumerate(_successors(gdim, order)):
         first = columns[0]
         if columns == list(range(first, first + gdim)):
-            slopes = following if order == 0 else following.narrow(3, first, gdim)
+            slopes = following if order == 0 else following.narrow(4, first, gdim)
         else:
-            slopes = following[:, :, :, columns]
-        term = (weights if order == 0 else weights.narrow(3, partial, 1)) * slopes
+            slopes = following[..., columns]
+        term = (weights if order == 0 else weights.narrow(4, partial, 1)) * slopes
         total = term if total is None else total + term
     assert total is not None
-    if total.shape[0] == total.shape[2] == total.shape[4] == 1:
-        return total.reshape(total.shape[1], gdim)
-    return total.sum((0, 2, 4))
+    if total.shape[0] == total.shape[1] == total.shape[3] == 1:
+        return total.reshape(total.shape[2], gdim)
+    return total.sum((0, 1, 3))
 
 
 class _Derivatives(torch.autograd.Function):
@@ -135,7 +135,7 @@ class _Transposed(torch.autograd.Function):
         ctx.task = task
         ctx.save_for_backward(*((x, weights) if x.requires_grad else ()))
         ctx.x = x.detach()
-        total = np.zeros((weights.shape[0], task[0].space.ndofs, weights.shape[4]))
+        total = np.zeros((weights.shape[0], task[0].space.ndofs, weights.shape[1]))
         _sweep(*task, total, _array(weights), True)
         return torch.from_numpy(total)
 
@@ -151,5 +151,5 @@ class _Transposed(torch.autograd.Function):
             by_weights = derivatives(prepared, site, order, x, c)
             # The sum does not depend on the weights of points that have no cell.
             lost = torch.as_tensor(site.found.cells) < 0
-            by_weights = torch.where(lost[:, None, None, None], 0.0, by_weights)
+            by_weights = torch.where(lost[:, None, None], 0.0, by_weights)
         return by_x, by_weights, None

@@ -73,8 +73,8 @@ class Prepared(nn.Module):
         with torch.inference_mode(False):
             for name, array in arrays.items():
                 table = torch.from_numpy(array).to(device)
-                # torch.export.save cannot tell tensors apart that have no storage.
-                table = table if array.size else table.new_zeros(1)[:0].view(array.shape)
+                # torch.export.save fails on an empty view of NumPy's memory.
+                table = table if array.size else table.new_empty(array.shape)
                 self.register_buffer(name, table, persistent=False)
         self._placed = [self.frames]
 

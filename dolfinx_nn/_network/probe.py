@@ -90,6 +90,6 @@ class Probe:
         c = c.reshape(math.prod(batch), space.ndofs, 1 + dtype.is_complex)
         y = fused.derivatives(self._prepared, self._site, order, self._x, c)
         if dtype.is_complex:
-            y = torch.complex(y[..., 0], y[..., 1])
+            y = torch.complex(y[:, 0], y[:, 1])
         y = y.reshape((*batch, *self._shape, *space.value_shape) + (self._x.shape[1],) * order)
         return y if y.dtype == dtype else y.to(dtype)

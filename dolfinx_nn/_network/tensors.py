@@ -98,19 +98,19 @@ class Frame:
 def derivatives(prepared: Prepared, site: Site, order: int, x: Tensor, c: Tensor) -> Tensor:
     """The field's partial derivatives of one order."""
     frame = Frame(prepared, site, order, x)
-    inputs = [column[:, None, None] for column in frame.inputs]
+    inputs = [column[:, None] for column in frame.inputs]
     if c.shape[1] == 0:
         c = torch.nn.functional.pad(c, (0, 0, 0, 1))
     blocks = []
     for i in range(len(prepared.plans)):
-        values = c[:, frame.rows(getattr(prepared, f"dofmap{i}")).long()].double()
-        modal = (values.transpose(3, 4) @ getattr(prepared, f"matrix{i}").T).unbind(4)
+        values = c.transpose(1, 2)[:, :, frame.rows(getattr(prepared, f"dofmap{i}")).long()]
+        modal = (values.double() @ getattr(prepared, f"matrix{i}").T).unbind(4)
         results = interpret(frame.program(i, False), [*inputs, *modal])
         # A derivative that vanishes identically still depends on the coefficients, for autograd.
-        blocks.append(torch.stack([result + 0.0 * modal[0] for result in results], 3))
-    stored = torch.cat(blocks, 2).unbind(2)
-    y = torch.stack([stored[component] for component in prepared.space.components], 2)
-    return torch.where(frame.lost[:, None, None, None], 0.0, y) + frame.poison[:, None, None, None]
+        blocks.append(torch.stack([result + 0.0 * modal[0] for result in results], 4))
+    stored = torch.cat(blocks, 3).unbind(3)
+    y = torch.stack([stored[component] for component in prepared.space.components], 3)
+    return torch.where(frame.lost[:, None, None], 0.0, y) + frame.poison[:, None, None]
 
 
 def basis(frame: Frame, block: int, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -133,8 +133,8 @@ def basis(frame: Frame, block: int, weights: list[Tensor]) -> tuple[Tensor, Tens
 def transposed(prepared: Prepared, site: Site, order: int, x: Tensor, weights: Tensor) -> Tensor:
     """The transpose of :func:`derivatives` as a map of the coefficients."""
     frame = Frame(prepared, site, order, x)
-    batch, _, _, _, parts = weights.shape
-    weights = torch.where(frame.lost[:, None, None, None], 0.0, weights).permute(2, 3, 0, 4, 1)
+    batch, parts = weights.shape[:2]
+    weights = torch.where(frame.lost[:, None, None], 0.0, weights).permute(3, 4, 0, 1, 2)
     total = x.new_zeros((batch, parts, max(prepared.space.ndofs, 1)))
     for i, plan in enumerate(prepared.plans):
         for entry, component in plan.targets.tolist():
