@@ -130,3 +130,36 @@ def test_compiled_transforms(case):
     assert distance(reverse(x), expected) < 1e-11
     forward = torch.compile(lambda x, t: func.jvp(net, (x,), (t,))[1], backend="aot_eager")
     assert distance(forward(x, torch.ones_like(x)), expected.sum(1)) < 1e-11
+
+
+@pytest.mark.parametrize(("degree", "per_cell"), [(1, 50), (2, 50), (4, 1)])
+def test_a_probe_that_is_called_again(degree, per_cell):
+    u = fields.random(meshes.box(COMM, "triangle", 2), degree, (2,), np.complex128)
+    x, _, values, _ = oracle.sample(u, per_cell)
+    net = dnn.to_torch(u, outside="nan")
+    probe = net.at(np.vstack([x, [2, 2]]))
+    (expected,) = torch.autograd.grad(net(x).abs().sum(), net.coefficients)
+    for _ in range(3):
+        y = probe()
+        assert distance(y[:-1], values) < 1e-13
+        assert y[-1].isnan().all()
+        assert distance(torch.autograd.grad(y[:-1].abs().sum(), net.coefficients)[0], expected) < 1e-12
+
+
+def test_backward_passes_share_no_freed_graph(case):
+    net, x = case
+    x = x.clone().requires_grad_()
+    y = net(x).sum()
+    expected = func.vmap(func.hessian(cubic))(x).sum(1)
+    for _ in range(2):
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        assert distance(torch.autograd.grad(slope.sum(), x)[0], expected) < 1e-10
+
+
+def test_a_step_before_the_backward_pass_is_an_error(case):
+    net, x = case
+    c = net.coefficients.detach().clone()
+    y = net(x.clone().requires_grad_(), c)
+    c += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()

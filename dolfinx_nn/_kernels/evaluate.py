@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dolfinx_nn._cells.programs import Shape, field_program, identity_program
 from dolfinx_nn._kernels.lanes import Reals, gather, scatter
+from dolfinx_nn._kernels.products import multiply
 from dolfinx_nn._kernels.simd import LANES, workspace
 from dolfinx_nn._kernels.tables import Index, height, packed
 from dolfinx_nn._kernels.threads import in_chunks, workers
 from dolfinx_nn._kernels.unrolled import unrolled
 from dolfinx_nn._space import Block, Floats, Ints
 
+_MOST_TABULATED = 1 << 26
 _NO_MATRIX, _NO_DOFMAP = np.empty((0, 0)), np.empty((0, 0, 0), np.int32)
 
 
@@ -25,12 +28,15 @@ class Plan(NamedTuple):
         dofmap: ``(ncells, ncomponents, nmodes)`` positions in the coefficients.
         matrix: From DOF values to modal coefficients. Empty where they are the same.
         targets: ``(n, 2)``: an entry of the flattened value, and the component that gives it.
+        weights: If the dofmap has a row for each of some points instead: the ``(n, nmodes)``
+            values of the basis functions there.
     """
 
     degree: int
     dofmap: Ints
     matrix: Floats
     targets: Ints
+    weights: Floats | None = None
 
 
 def plan(block: Block, first: int, components: tuple[int, ...]) -> Plan:
@@ -41,6 +47,20 @@ def plan(block: Block, first: int, components: tuple[int, ...]) -> Plan:
     targets = [(entry, stored - first) for entry, stored in enumerate(components)]
     own = [target for target in targets if 0 <= target[1] < dofmap.shape[1]]
     return Plan(block.element.degree, dofmap, matrix, np.array(own, np.int64).reshape(-1, 2))
+
+
+def for_reuse(index: Index, shape: Shape, block: Plan, cells: Ints, X: Floats) -> Plan:
+    """Tabulate the basis at fixed points, where reading it back is faster than computing it."""
+    ncells, ncomponents, nmodes = block.dofmap.shape
+    crowded = nmodes > 6 and len(cells) >= 2 * ncells
+    if ncells == 0 or crowded or len(cells) * ncomponents * nmodes > _MOST_TABULATED:
+        return block
+    modal = np.empty((1, 1, len(cells), 1, nmodes))
+    unit = Plan(0, np.zeros((ncells, 1, 1), np.int32), _NO_MATRIX, np.zeros((1, 2), np.int64))
+    recipe = field_program, shape, block.degree, 0, True
+    _sweep(recipe, index.frames, unit, cells, X, np.ones((1, 1, 1)), modal, False)
+    weights = modal[0, 0, :, 0] @ block.matrix if block.matrix.size else modal[0, 0, :, 0]
+    return block._replace(dofmap=block.dofmap.take(cells, axis=0), weights=weights)
 
 
 def evaluate(
@@ -68,6 +88,14 @@ def evaluate(
         transposed: Go the other way: add the product of the transpose and ``out`` to float64
             ``coefficients``.
     """
+    if block.weights is not None:
+        given = block.dofmap, block.weights, block.targets, (0,) * min(block.weights.shape[1], 7)
+
+        def work(own: Reals, start: int, stop: int) -> None:
+            multiply(*given, cells, own, out, transposed, start, stop)
+
+        _in_threads(work, len(cells), 1 << 16, coefficients, transposed)
+        return
     geometry = index.frames if shape.affine else index.maps
     recipe = field_program, shape, block.degree, order, transposed
     ncells, ncomponents, nmodes = block.dofmap.shape
@@ -110,18 +138,25 @@ def _sweep(
     rows = height(program) + (2 * len(program.outputs) if transposed else len(block.matrix))
     cost = jobs * (len(program.weights) + block.matrix.size)
     grain = min(max(4_000_000 // (cost + 1) // LANES, 1) * LANES, 8192)
-    sums = [coefficients]
-    if transposed:
-        # Each thread has its own sums, unless clearing those is the greater part of the work.
-        if coefficients.shape[1] > 8 * n:
-            grain = max(grain, n)
-        sums += [np.zeros_like(coefficients) for _ in range(workers(n, grain) - 1)]
     kernel = scatter if transposed else gather
 
-    def work(worker: int, start: int, stop: int) -> None:
-        own, scratch = sums[worker if transposed else 0], workspace(rows)
-        kernel(program, code, geometry, *block[1:], cells, X, own, out, scratch, start, stop)
+    def work(own: Reals, start: int, stop: int) -> None:
+        kernel(program, code, geometry, *block[1:4], cells, X, own, out, workspace(rows), start, stop)
 
-    in_chunks(work, n, grain)
+    _in_threads(work, n, grain, coefficients, transposed)
+
+
+def _in_threads(
+    work: Callable[[Reals, int, int], None], n: int, grain: int, coefficients: Reals, adding: bool
+) -> None:
+    """Call ``work(coefficients, start, stop)`` on all points. Threads that add get their own sums."""
+    if n <= grain:
+        return work(coefficients, 0, n)
+    sums = [coefficients]
+    if adding:
+        # With few points, clearing more sums would be the greater part of the work.
+        grain = n if coefficients.shape[1] > 8 * n else grain
+        sums += [np.zeros_like(coefficients) for _ in range(workers(n, grain) - 1)]
+    in_chunks(lambda worker, *chunk: work(sums[worker if adding else 0], *chunk), n, grain)
     for more in sums[1:]:
         coefficients += more

@@ -55,24 +55,25 @@ def build_grids(cells: Floats, centres: Floats) -> tuple[Floats, Ints]:
     return np.concatenate(levels), np.concatenate(seeds)
 
 
-def plant_seeds(index: Index, walk_from: Callable[[Floats, Ints], Ints]) -> None:
+def plant_seeds(index: Index, walk_from: Callable[[Floats, Ints, int], Ints]) -> None:
     """Move each bin's seed to the cell at its centre.
 
     Args:
         index: Complete, but with the seeds of :func:`build_grids`.
-        walk_from: Moves the given cells towards the given points, and returns the points' states.
+        walk_from: Moves the given cells some steps towards the points, and returns their states.
     """
     gdim, stack = index.x.shape[1], np.empty(STACK, np.int64)
+    guesses = index.seeds.copy()
+    _guess(index.grids, guesses)
     for start in range(0, len(index.seeds), _CHUNK):
         seeds = index.seeds[start : start + _CHUNK]
         middle, half = np.empty((2, len(seeds), gdim))
         _describe_bins(index.grids, np.arange(start, start + len(seeds)), middle, half)
-        cells = np.empty_like(seeds)
-        _borrow(seeds, cells)
-        lost = np.flatnonzero((walk_from(middle, cells) == OUTSIDE) & (seeds > -2))
+        cells = guesses[start : start + _CHUNK]
+        lost = np.flatnonzero((walk_from(middle, cells, 24) == OUTSIDE) & (seeds > -2))
         points, nearby = middle[lost], np.empty(len(lost), np.int32)
         _look_around(index, points, half[lost], nearby, stack)
-        walk_from(points, nearby)
+        walk_from(points, nearby, 64)
         cells[lost] = nearby
         np.copyto(seeds, cells, where=seeds > -2)
 
@@ -154,15 +155,21 @@ def _describe_bins(grids: Floats, bins: Ints, middle: Floats, half: Floats) -> N
 
 
 @jit
-def _borrow(seeds: Ints, cells: Ints) -> None:
-    """Give each bin the seed of the closest bin, in storage order, that has one."""
-    last = -1
-    for i in range(len(seeds) + 1):
-        if i == len(seeds) or seeds[i] >= 0:
-            for j in range(last + 1, min(i + 1, len(seeds))):
-                source = last if i == len(seeds) or (last >= 0 and j - last < i - j) else i
-                cells[j] = seeds[source] if source >= 0 else -1
-            last = i
+def _guess(grids: Floats, seeds: Ints) -> None:
+    """Give each bin that has no seed that of a bin next to it, or else -1."""
+    for grid in grids:
+        first, stride = np.int64(grid[9]), 1
+        own = seeds[first : first + np.int64(grid[6] * grid[7] * grid[8])]
+        for axis in range(2, -1, -1):
+            size = stride * np.int64(grid[6 + axis])
+            for start in range(0, len(own), size):
+                for i in range(start + size - 1, start + stride - 1, -1):
+                    own[i] = own[i] if own[i] >= 0 else own[i - stride]
+                for i in range(start, start + size - stride):
+                    own[i] = own[i] if own[i] >= 0 else own[i + stride]
+            stride = size
+    for i in range(len(seeds)):
+        seeds[i] = max(seeds[i], -1)
 
 
 @inline
@@ -181,7 +188,19 @@ def _any_near(index: Index, x: Vector, reach: float, stack: Ints) -> int:
 
 @jit
 def _look_around(index: Index, points: Floats, half: Floats, cells: Ints, stack: Ints) -> None:
+    """Find a cell that may meet each bin."""
     gdim = points.shape[1]
+    void, radius, boldness = v.ZERO, 0.0, 1.0
     for p in range(len(points)):
-        reach = v.norm(v.load(half[p], 0, gdim))
-        cells[p] = _any_near(index, v.load(points[p], 0, gdim), reach, stack)
+        x, reach = v.load(points[p], 0, gdim), v.norm(v.load(half[p], 0, gdim))
+        cells[p] = -1
+        # Bins come in rows, so a ball that holds no cell answers for the next ones too.
+        while v.norm(v.subtract(x, void)) + reach > radius:
+            found = _any_near(index, x, boldness * reach, stack)
+            if found < 0:
+                void, radius, boldness = x, boldness * reach, 3.0 * boldness
+                break
+            if boldness == 1.0:
+                cells[p] = found
+                break
+            boldness /= 3.0

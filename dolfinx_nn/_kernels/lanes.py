@@ -61,6 +61,7 @@ def _begin(
     tdim, width = X.shape[1], geometry.shape[1]
     used = min(program.ninputs - tdim, width)
     if tdim > 0:
+        prefetch_run(X, (first + 4 * LANES) * tdim, LANES * tdim)
         fetch(table, 1, tdim, X, ids, tdim, 0)
     if used > 0:
         _look_ahead(geometry, width, 0, used, cells[first + count : stop])
@@ -78,16 +79,36 @@ def _look_ahead(array: Reals, stride: int, shift: int, count: int, later: Ints) 
 
 
 @inline
-def _look_through(dofmap: Ints, component: int, values: Reals, cells: Ints, p: int) -> None:
-    """Start loading the DOF values of a later point, and the dofmap of a still later one."""
-    last, nmodes = len(cells) - 1, dofmap.shape[2]
-    if values.size > _CACHED:
-        dofs = dofmap[_U(max(cells[_U(min(p + 16, last))], 0)), _U(component)]
+def _look_through(dofmap: Ints, component: int, values: Reals, later: Ints) -> None:
+    """Start loading the DOF values of the next points, and the dofmap of those after them."""
+    nmodes = dofmap.shape[2]
+    for lane in range(min(LANES, len(later)) if values.size > 4 * _CACHED else 0):
+        dofs = dofmap[_U(max(later[lane], 0)), _U(component)]
         for mode in range(nmodes):
             prefetch(values, dofs[mode] * values.shape[1])
-    start = (cells[_U(min(p + 40, last))] * dofmap.shape[1] + component) * nmodes
-    for line in range(0, nmodes + 15, 16):
-        prefetch(dofmap, start + min(line, nmodes - 1))
+    for lane in range(LANES, min(2 * LANES, len(later))):
+        start = (later[lane] * dofmap.shape[1] + component) * nmodes
+        for line in range(0, nmodes + 15, 16):
+            prefetch(dofmap, start + min(line, nmodes - 1))
+
+
+@inline
+def _collect(
+    rows: Floats, values: Reals, part: int, dofmap: Ints, component: int, owners: Ints, nmodes: int
+) -> None:
+    """Copy each lane's DOF values into consecutive rows."""
+    flat, entries = dofmap.reshape(-1)[component * nmodes :], values.reshape(-1)[part:]
+    stride, parts = dofmap.shape[1] * nmodes, _U(values.shape[1])
+    # Four lanes at a time, since the loop is too short to pay for itself otherwise.
+    for lane in range(0, LANES, 4):
+        a, b = max(owners[lane], 0) * stride, max(owners[lane + 1], 0) * stride
+        c, d = max(owners[lane + 2], 0) * stride, max(owners[lane + 3], 0) * stride
+        for mode in range(nmodes):
+            row = mode * LANES + lane
+            rows[_U(row)] = entries[_U(flat[_U(a + mode)]) * parts]
+            rows[_U(row + 1)] = entries[_U(flat[_U(b + mode)]) * parts]
+            rows[_U(row + 2)] = entries[_U(flat[_U(c + mode)]) * parts]
+            rows[_U(row + 3)] = entries[_U(flat[_U(d + mode)]) * parts]
 
 
 @jit
@@ -127,12 +148,9 @@ def gather(
                         fetch(table, modal, nmodes, values, owners, stride, shift)
                     else:
                         values = coefficients[member]
-                        for lane in range(min(LANES, stop - first)):
-                            if X.shape[1]:
-                                _look_through(dofmap, component, values, cells, first + lane)
-                            dofs = dofmap[_U(max(owners[lane], 0)), _U(component)]
-                            for mode in range(nmodes):
-                                rows[_U(mode * LANES + lane)] = values[_U(dofs[mode]), _U(part)]
+                        if X.shape[1]:
+                            _look_through(dofmap, component, values, cells[first + LANES : stop])
+                        _collect(rows, values, part, dofmap, component, owners, nmodes)
                         change_basis(matrix, vectors(table), raw, modal)
                     execute(program, code, table, program.nshared)
                     width = count if in_order else 1
@@ -184,9 +202,9 @@ def scatter(
                         continue
                     change_basis(matrix.T, lanes, modal, raw)
                     values = coefficients[member]
+                    if X.shape[1]:
+                        _look_through(dofmap, component, values, cells[first + LANES : stop])
                     for lane in range(min(LANES, stop - first)):
-                        if X.shape[1]:
-                            _look_through(dofmap, component, values, cells, first + lane)
                         dofs = dofmap[_U(max(owners[lane], 0)), _U(component)]
                         for mode in range(nmodes if owners[lane] >= 0 else 0):
                             values[_U(dofs[mode]), _U(part)] += rows[_U(mode * LANES + lane)]

@@ -19,7 +19,7 @@ from dolfinx_nn._kernels.threads import in_chunks
 from dolfinx_nn._kernels.tree import STACK, build_tree, cell_boxes
 from dolfinx_nn._kernels.unrolled import unrolled
 from dolfinx_nn._kernels.vectors import EPS
-from dolfinx_nn._kernels.walk import BLOCK, walk
+from dolfinx_nn._kernels.walk import BLOCK, STEPS, walk
 from dolfinx_nn._space import Floats, Ints, Mesh
 
 _GRAIN = 2048
@@ -42,9 +42,9 @@ def build_index(mesh: Mesh) -> tuple[Index, Shape]:
     index = Index(mesh.x, mesh.nodes, points, frames, bend, bulge, maps, *tables)
     seeded = index._replace(grids=index.grids[:0])
 
-    def walk_from(x: Floats, cells: Ints) -> Ints:
+    def walk_from(x: Floats, cells: Ints, steps: int) -> Ints:
         found = _allocate(shape, len(x))._replace(cells=cells)
-        _walk(seeded, shape, x, 0.0, found)
+        _walk(seeded, shape, x, 0.0, found, steps)
         return found.states
 
     plant_seeds(index, walk_from)
@@ -124,6 +124,8 @@ def _lengths(first: int, second: int) -> tuple[tuple[int, ...], ...]:
     return (0,) * first, (0,) * second
 
 
-def _walk(index: Index, shape: Shape, x: Floats, rounding: float, found: Located) -> int:
+def _walk(
+    index: Index, shape: Shape, x: Floats, rounding: float, found: Located, steps: int = STEPS
+) -> int:
     tables = index.frames, index.bend, index.grids, index.seeds
-    return walk(*tables, *_constants(shape), x, rounding, *found, np.empty(BLOCK, np.uint32))
+    return walk(*tables, *_constants(shape), x, rounding, steps, *found, np.empty(BLOCK, np.uint32))

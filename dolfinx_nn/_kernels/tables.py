@@ -12,7 +12,7 @@ from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._space import Floats, Ints
 
 # The state of a point. One that was moved to the closest face of the mesh has 1 + that face.
-INSIDE, UNSURE, OUTSIDE = 0, 254, 255
+INSIDE, MOVING, UNSURE, OUTSIDE = 0, 253, 254, 255
 
 
 class Index(NamedTuple):

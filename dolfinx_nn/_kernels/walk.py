@@ -12,15 +12,14 @@ import numpy as np
 
 from dolfinx_nn._kernels import vectors as v
 from dolfinx_nn._kernels.jit import inline, jit
-from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim, worst_facet
+from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim
 from dolfinx_nn._kernels.simd import prefetch
-from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, UNSURE
+from dolfinx_nn._kernels.tables import INSIDE, MOVING, OUTSIDE
 from dolfinx_nn._kernels.vectors import Matrix, Vector
 from dolfinx_nn._space import Floats, Ints
 
 BLOCK = 256
 STEPS = 400
-MOVING = 253
 _U = np.uint64
 
 
@@ -73,6 +72,20 @@ def _worst_barycentric(X: Vector, gdim: int) -> tuple[float, int]:
 
 
 @inline
+def _worst_plane(planes: Floats, X: Vector, gdim: int) -> tuple[float, int]:
+    """:func:`worst_facet`, unrolled. It hides the facet in the margin's last bits, to sort both."""
+    least = np.inf
+    for turn in range(2 * gdim):
+        facet = min(turn, len(planes) - 1)
+        here = planes[_U(facet), 0]
+        for axis in range(gdim):
+            here += planes[_U(facet), 1 + axis] * X[axis]
+        here = np.int64(np.float64(here).view(np.int64) & -8 | facet).view(np.float64)
+        least = here if here < least else least
+    return least, np.float64(least).view(np.int64) & 7
+
+
+@inline
 def step(
     frames: Floats,
     links: Ints,
@@ -105,22 +118,24 @@ def step(
         The point's state, the cell that it is in or moves to, and its coordinates in the frame.
     """
     X, K, r = in_frame(frames[_U(cell)], x, gdim)
-    least, facet = _worst_barycentric(X, gdim) if plain else worst_facet(planes, X)
+    least, facet = _worst_barycentric(X, gdim) if plain else _worst_plane(planes, X, gdim)
     bent = 0.0 if plain or len(bend) == 0 else bend[_U(cell)]
     if bent > 0.0:
         # Frames of bent cells overlap and leave gaps. A growing slack ends a walk to and fro.
         ahead = neighbour(links, cell, facet, gdim)
         done = least > min(0.25 - bent, 0.0) - 0.02 * taken
-        stuck = UNSURE if least > -4.0 * bent - CLEAR else OUTSIDE
-        state = UNSURE if done else (stuck if ahead < 0 else MOVING)
-        return state, ahead if state == MOVING else cell, X
+        moving = (not done) & (ahead >= 0)
+        lost = (not done) & (not least > -4.0 * bent - CLEAR)
+        # MOVING, UNSURE and OUTSIDE are consecutive, and arithmetic cannot be mispredicted.
+        return MOVING + (not moving) * (1 + lost), cell + moving * (ahead - cell), X
     if abs(least) <= CLEAR:
         least, facet = claim(planes, X, K, v.magnitudes(r))
     ahead = neighbour(links, cell, facet, gdim)
     done = least > 0.0
     state = INSIDE if done else (OUTSIDE if ahead < 0 else MOVING)
-    if not plain and tdim < gdim and done:
-        state = INSIDE if off_surface(X, tdim) <= rounding * v.largest(x) else OUTSIDE
+    if not plain and tdim < gdim:
+        above = abs(X[gdim - 1]) + (abs(X[1]) if tdim + 1 < gdim else 0.0)
+        state |= OUTSIDE * (done & (not above <= rounding * v.largest(x)))
     return state, ahead if state == MOVING else cell, X
 
 
@@ -135,6 +150,7 @@ def walk(
     kind: Any,
     points: Floats,
     rounding: float,
+    steps: int,
     cells: Ints,
     X: Floats,
     states: Ints,
@@ -179,7 +195,9 @@ def walk(
             active += own[_U(i)] >= 0
             for line in range(0, width, 8):
                 prefetch(frames, own[_U(i)] * width + line)
-        for taken in range(STEPS):
+            if not plain:
+                prefetch(bend, own[_U(i)])
+        for taken in range(steps):
             waiting, active = active, 0
             for i in range(waiting):
                 p = queue[_U(i)]
@@ -192,6 +210,8 @@ def walk(
                 own_states[p] = OUTSIDE if state == MOVING else state
                 for line in range(0, width, 8):
                     prefetch(frames, cell * width + line)
+                if not plain:
+                    prefetch(bend, cell)
                 queue[_U(active)] = p
                 active += state == MOVING
                 inside += state == INSIDE

@@ -12,7 +12,6 @@ Where the kernels do not apply, both hand over to :mod:`dolfinx_nn._network.tens
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,8 @@ from torch import Tensor
 from dolfinx_nn._cells.programs import partials
 from dolfinx_nn._kernels.evaluate import evaluate
 from dolfinx_nn._network import tensors
-from dolfinx_nn._network.modes import is_plain
+from dolfinx_nn._network.chain import contract
+from dolfinx_nn._network.modes import as_array, is_plain, is_wanted
 from dolfinx_nn._network.prepared import Prepared
 from dolfinx_nn._network.search import Site
 
@@ -50,105 +50,84 @@ def _applies(prepared: Prepared, site: Site, order: int, x: Tensor, other: Tenso
     return not (site.projected and (order > 0 or (x.requires_grad and torch.is_grad_enabled())))
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(tensor.numpy(force=True))
-
-
 def _sweep(
     prepared: Prepared, site: Site, order: int, c: np.ndarray, out: np.ndarray, back: bool
 ) -> None:
     cells, X, _ = site.found
     cells, X = np.asarray(cells), np.asarray(X)
-    for plan in prepared.plans:
+    for plan in site.plans if site.plans and order == 0 else prepared.plans:
         evaluate(prepared.index, prepared.shape, plan, order, cells, X, c, out, back)
 
 
 def _evaluate(prepared: Prepared, site: Site, order: int, c: Tensor) -> Tensor:
-    values = _array(c)
+    values = as_array(c)
     entries, count = len(prepared.space.components), len(partials(prepared.shape.gdim, order))
     out = np.empty((len(values), values.shape[2], len(site.found.cells), entries, count))
     _sweep(prepared, site, order, values, out, False)
     return torch.from_numpy(out)
 
 
-def _wanted(ctx: Any, position: int) -> bool:
-    """Whether the running backward pass uses an input's gradient, and not only may use it."""
-    node = ctx.next_functions[position][0]
-    if not ctx.needs_input_grad[position]:
-        return False
-    # The engine does not answer for a leaf.
-    return hasattr(node, "variable") or torch._C._will_engine_execute_node(node)
+class _Node(torch.autograd.Function):
+    """What both operations keep for their backward passes.
+
+    The tensors are not saved in PyTorch's way, which would free them after one pass: the next
+    derivatives are computed once, and shared by all passes, such as those of a Laplacian.
+    """
+
+    @staticmethod
+    def keep(ctx: Any, x: Tensor, other: Tensor, task: tuple[Prepared, Site, int]) -> None:
+        # The maps are linear in the other tensor, so it matters only for derivatives in x.
+        ctx.task, ctx.x, ctx.following = task, x, None
+        ctx.other, ctx.version = (other, other._version) if x.requires_grad else (None, 0)
+
+    @staticmethod
+    def other(ctx: Any) -> Tensor:
+        if ctx.other._version != ctx.version:
+            raise RuntimeError(
+                "The coefficients were modified by an inplace operation, such as an optimiser's "
+                "step, between the evaluation and its backward pass."
+            )
+        return ctx.other
 
 
-@cache
-def _successors(gdim: int, order: int) -> list[list[int]]:
-    """For each partial derivative and each axis, the one of the next order along that axis."""
-    following = partials(gdim, order + 1)
-    return [
-        [following.index(tuple(sorted((*axes, axis)))) for axis in range(gdim)]
-        for axes in partials(gdim, order)
-    ]
-
-
-def _contract(weights: Tensor, following: Tensor, gdim: int, order: int) -> Tensor:
-    """``(n, gdim)``: the gradient of each point's weighted sum, from the next derivatives."""
-    total = None
-    for partial, columns in enumerate(_successors(gdim, order)):
-        first = columns[0]
-        if columns == list(range(first, first + gdim)):
-            slopes = following if order == 0 else following.narrow(4, first, gdim)
-        else:
-            slopes = following[..., columns]
-        term = (weights if order == 0 else weights.narrow(4, partial, 1)) * slopes
-        total = term if total is None else total + term
-    assert total is not None
-    if total.shape[0] == total.shape[1] == total.shape[3] == 1:
-        return total.reshape(total.shape[2], gdim)
-    return total.sum((0, 1, 3))
-
-
-class _Derivatives(torch.autograd.Function):
+class _Derivatives(_Node):
     @staticmethod
     def forward(ctx: Any, x: Tensor, c: Tensor, task: tuple[Prepared, Site, int]) -> Tensor:
-        ctx.task = task
-        # The map is linear in c, so its values matter only for derivatives in x.
-        ctx.save_for_backward(*((x, c) if x.requires_grad else ()))
-        ctx.x = x.detach()
+        _Node.keep(ctx, x, c, task)
         return _evaluate(*task, c)
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         prepared, site, order = ctx.task
-        x, c = ctx.saved_tensors or (ctx.x, None)
         by_x = by_c = None
-        if _wanted(ctx, 0):
-            following = derivatives(prepared, site, order + 1, x, c)
-            by_x = _contract(weights, following, prepared.shape.gdim, order)
-        if _wanted(ctx, 1):
-            by_c = transposed(prepared, site, order, x, weights)
+        if is_wanted(ctx, 0):
+            c, following = _Node.other(ctx), ctx.following
+            if following is None:
+                following = derivatives(prepared, site, order + 1, ctx.x, c)
+                ctx.following = following if torch.is_grad_enabled() and is_plain() else None
+            by_x = contract(weights, following, prepared.shape.gdim, order)
+        if is_wanted(ctx, 1):
+            by_c = transposed(prepared, site, order, ctx.x, weights)
         return by_x, by_c, None
 
 
-class _Transposed(torch.autograd.Function):
+class _Transposed(_Node):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, task: tuple[Prepared, Site, int]) -> Tensor:
-        ctx.task = task
-        ctx.save_for_backward(*((x, weights) if x.requires_grad else ()))
-        ctx.x = x.detach()
+        _Node.keep(ctx, x, weights, task)
         total = np.zeros((weights.shape[0], task[0].space.ndofs, weights.shape[1]))
-        _sweep(*task, total, _array(weights), True)
+        _sweep(*task, total, as_array(weights), True)
         return torch.from_numpy(total)
 
     @staticmethod
     def backward(ctx: Any, c: Tensor) -> tuple[Tensor | None, ...]:
         prepared, site, order = ctx.task
-        x, weights = ctx.saved_tensors or (ctx.x, None)
         by_x = by_weights = None
-        if _wanted(ctx, 0):
-            following = derivatives(prepared, site, order + 1, x, c)
-            by_x = _contract(weights, following, prepared.shape.gdim, order)
-        if _wanted(ctx, 1):
-            by_weights = derivatives(prepared, site, order, x, c)
+        if is_wanted(ctx, 0):
+            following = derivatives(prepared, site, order + 1, ctx.x, c)
+            by_x = contract(_Node.other(ctx), following, prepared.shape.gdim, order)
+        if is_wanted(ctx, 1):
+            by_weights = derivatives(prepared, site, order, ctx.x, c)
             # The sum does not depend on the weights of points that have no cell.
             lost = torch.as_tensor(site.found.cells) < 0
             by_weights = torch.where(lost[:, None, None], 0.0, by_weights)

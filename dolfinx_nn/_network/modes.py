@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -27,3 +30,17 @@ def is_plain(*tensors: Tensor) -> bool:
         if type(tensor) not in _TYPES or not tensor.is_cpu or not torch._C._has_storage(tensor):
             return False
     return True
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """A plain tensor's values, as the kernels take them."""
+    return np.ascontiguousarray(tensor.numpy(force=True))
+
+
+def is_wanted(ctx: Any, position: int) -> bool:
+    """Whether the running backward pass uses an input's gradient, and not only may use it."""
+    node = ctx.next_functions[position][0]
+    if not ctx.needs_input_grad[position]:
+        return False
+    # The engine does not answer for a leaf.
+    return hasattr(node, "variable") or torch._C._will_engine_execute_node(node)

@@ -76,11 +76,11 @@ class Prepared(nn.Module):
                 # torch.export.save fails on an empty view of NumPy's memory.
                 table = table if array.size else table.new_empty(array.shape)
                 self.register_buffer(name, table, persistent=False)
-        self._placed = [self.frames]
+        self._placed, self.device = [self.frames], self.frames.device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Prepared:
         device = fn(self.frames.new_empty(0)).device
-        if device != self.frames.device:
+        if device != self.device:
             self._place(device)
         return self
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dolfinx_nn._kernels.evaluate import for_reuse
 from dolfinx_nn._network import fused, tensors
+from dolfinx_nn._network.modes import is_plain
 from dolfinx_nn._network.points import as_points
 from dolfinx_nn._network.search import search
 
@@ -21,19 +24,28 @@ MAX_NONZEROS = 2**31 - 1
 class Probe:
     """A network at points that were searched for once. :meth:`Network.at` makes one.
 
-    It reads the network's coefficients at each call, so it follows training.
+    It reads the network's coefficients at each call, so it follows training. From the second call
+    on it may use a table of the basis functions, which changes results only by rounding.
     """
 
     def __init__(self, network: Network, x: Any, outside: str) -> None:
         self._network, self._prepared = network, network.prepared
         points = as_points(x, self._prepared.shape.gdim)
-        self._shape = points.shape[:-1]
-        points = points.to(self._prepared.frames.device).reshape(-1, points.shape[-1])
+        self._shape, self._calls = points.shape[:-1], 0
+        points = points.to(self._prepared.device)
+        if points.ndim != 2:
+            points = points.reshape(-1, points.shape[-1])
         self._site = search(self._prepared, points, outside)
-        self._x = points.double()
+        # Autograd can tell whether a pass needs the gradient of a view, but not that of a leaf.
+        self._x = points.double().view_as(points) if points.requires_grad else points.double()
 
     def __call__(self, coefficients: Any = None) -> Tensor:
         """``(*batch, ..., *value_shape)``: the field, as :meth:`Network.forward` gives it."""
+        if self._calls == 1 and isinstance(self._site.found.cells, np.ndarray) and is_plain():
+            mesh, found = (self._prepared.index, self._prepared.shape), self._site.found[:2]
+            plans = [for_reuse(*mesh, plan, *found) for plan in self._prepared.plans]
+            self._site = self._site._replace(plans=plans)
+        self._calls = min(self._calls + 1, 2)
         return self._evaluate(0, coefficients)
 
     def grad(self, coefficients: Any = None) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dolfinx_nn._cells.programs import Shape
 from dolfinx_nn._cells.reference import CELLS
+from dolfinx_nn._kernels.evaluate import Plan
 from dolfinx_nn._kernels.search import locate
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, Index, Located
 from dolfinx_nn._network.modes import is_plain
@@ -25,10 +26,12 @@ class Site(NamedTuple):
     Attributes:
         found: Where they lie, as arrays or as tensors.
         projected: Whether any may have been moved to the nearest point of the mesh.
+        plans: The blocks of the space, if they have been prepared for values at these points.
     """
 
     found: Located
     projected: bool
+    plans: list[Plan] | None = None
 
 
 def search(prepared: Prepared, x: Tensor, outside: str) -> Site:
