@@ -5,7 +5,7 @@ Everything else is derived from it. Nobody writes to its arrays, so records shar
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ import numpy.typing as npt
 
 Floats = npt.NDArray[np.float64]
 Ints = npt.NDArray[np.integer[Any]]
+MAX_ENTRIES = 2**31 - 1
+"""The most cells, nodes or DOFs in one process."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,3 +94,8 @@ class Space:
     ndofs: int
     value_shape: tuple[int, ...]
     components: tuple[int, ...]
+
+    def rebuilt(self, x: Floats, nodes: Ints, dofmaps: list[Ints], ndofs: int) -> Space:
+        """The same kind of space on other cells, or with other numbers."""
+        blocks = tuple(Block(b.element, dofmap) for b, dofmap in zip(self.blocks, dofmaps))
+        return replace(self, mesh=replace(self.mesh, x=x, nodes=nodes), blocks=blocks, ndofs=ndofs)

@@ -141,3 +141,14 @@ def modes(cell: str, degree: int, X: Floats, axis: int | None = None) -> Floats:
 def tabulate(cell: str, element: Element, X: Floats, axis: int | None = None) -> Floats:
     """``(npoints, ndofs)``: an element's basis at reference points, or a derivative of it."""
     return modes(cell, element.degree, X, axis) @ element.matrix
+
+
+def node_points(cell: str, element: Element) -> Floats:
+    """``(ndofs, tdim)``: where an element's nodes lie, as the DOF values of the coordinates."""
+    degree = max(element.degree, 1)
+    X = CELLS[cell].lattice(2 * degree)
+    modal = np.linalg.lstsq(modes(cell, element.degree, X), X, rcond=None)[0]
+    points = np.linalg.solve(element.matrix, modal)
+    # Equispaced nodes are the usual ones, and can be had without rounding errors.
+    snapped = np.round(points * degree) / degree
+    return np.where(np.abs(points - snapped) < 1e-11, snapped, points)

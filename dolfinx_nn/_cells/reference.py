@@ -39,6 +39,11 @@ class Cell:
         """Whether the cell is an interval, a triangle or a tetrahedron."""
         return len(self.vertices) == self.tdim + 1
 
+    def lattice(self, count: int) -> Floats:
+        """The points of the cell whose coordinates are multiples of ``1 / count``."""
+        X = np.indices((count + 1,) * self.tdim).reshape(self.tdim, -1).T
+        return X[(self.planes[:, 0] * count + X @ self.planes[:, 1:].T >= 0).all(axis=1)] / count
+
     @cached_property
     def incidence(self) -> Ints:
         """``(nfacets, nvertices)``: 1 where the vertex lies in the facet."""
@@ -111,15 +116,17 @@ CELLS = {
     ),
 }
 
-MAX_DEGREE, MAX_MODES = 40, 5000
+MAX_DEGREE, MAX_MODES, MAX_NODES = 40, 5000, 1000
 
 
-def check_degree(cell: str, degree: int) -> None:
-    """Refuse an element whose change of basis would take minutes to set up.
+def check_degree(cell: str, degree: int, geometry: bool = False) -> None:
+    """Refuse an element, or a coordinate element, that would take minutes to set up.
 
     Raises:
         ValueError: If the degree is beyond the limit for this cell type.
     """
-    limit = max(p for p in range(MAX_DEGREE + 1) if CELLS[cell].nmodes(p) <= MAX_MODES)
-    if not 0 <= degree <= limit:
-        raise ValueError(f"Degree {degree} is beyond the limit of {limit} on a {cell}.")
+    most = MAX_NODES if geometry else MAX_MODES
+    limit = max(p for p in range(MAX_DEGREE + 1) if CELLS[cell].nmodes(p) <= most)
+    if not geometry <= degree <= limit:
+        what = "Geometry of degree" if geometry else "Degree"
+        raise ValueError(f"{what} {degree} is beyond the limit of {limit} on a {cell}.")

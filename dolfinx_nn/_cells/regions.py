@@ -81,6 +81,9 @@ class Region:
             ]
         self._flat = cell.simplex and mesh.element.degree == 1
 
+    def __len__(self) -> int:
+        return sum(len(part.cells) for part in self._parts)
+
     def quadrature(self, degree: int) -> tuple[Floats, Floats]:
         """Points ``(n, gdim)`` and weights ``(n,)``."""
         if operator.index(degree) < 0:

@@ -8,6 +8,7 @@ import math
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -27,6 +28,8 @@ def together(comm: MPI.Comm) -> Iterator[None]:
         yield
     except Exception as caught:
         error = caught
+    if not any_rank(comm, error is not None):
+        return
     reports = comm.allgather(None if error is None else _report(error))
     if error is not None and reports.count(reports[0]) == comm.size:
         raise error
@@ -34,6 +37,28 @@ def together(comm: MPI.Comm) -> Iterator[None]:
         if report is not None:
             kind, message = report
             raise kind(f"{message} (on rank {rank})") from error
+
+
+def any_rank(comm: MPI.Comm, flag: object) -> bool:
+    """Whether the flag is true on some rank. Collective."""
+    flags = np.array([bool(flag)])
+    comm.Allreduce(MPI.IN_PLACE, flags, MPI.LOR)
+    return bool(flags[0])
+
+
+_duplicates: list[MPI.Comm] = []
+
+
+def lasting(comm: MPI.Comm) -> MPI.Comm:
+    """A communicator of the same ranks that outlives ``comm``. Collective.
+
+    MPI has only a few thousand communicators, so all callers with the same ranks share one.
+    """
+    for duplicate in _duplicates:
+        if duplicate.Compare(comm) in (MPI.IDENT, MPI.CONGRUENT):
+            return duplicate
+    _duplicates.append(comm.Dup())
+    return _duplicates[-1]
 
 
 def _report(error: Exception) -> tuple[type[Exception], str]:
@@ -68,12 +93,7 @@ def allgather_rows(comm: MPI.Comm, array: ArrayLike, root: int | None = None) ->
     return result
 
 
-def exchange_rows(
-    comm: MPI.Comm,
-    array: ArrayLike,
-    send_counts: ArrayLike,
-    receive_counts: ArrayLike | None = None,
-) -> NDArray:
+def exchange_rows(comm: MPI.Comm, array: ArrayLike, send_counts: ArrayLike) -> NDArray:
     """Send consecutive runs of rows to each rank in turn. Collective.
 
     Args:
@@ -81,20 +101,38 @@ def exchange_rows(
         array: Shape ``(n, *row_shape)``, sorted by destination. An empty one may have any dtype
             and row shape.
         send_counts: Rows for each rank, ``(comm.size,)``, with sum ``n``.
-        receive_counts: Rows from each rank, if all ranks know them already.
 
     Returns:
         The rows received, ``(m, *row_shape)``, sorted by source.
     """
-    array, _ = _agree(comm, array)
-    sent = np.asarray(send_counts).tolist()
-    received = (
-        comm.alltoall(sent) if receive_counts is None else np.asarray(receive_counts).tolist()
-    )
-    result = np.empty((sum(received), *array.shape[1:]), array.dtype)
-    with _row_type(array) as row:
-        comm.Alltoallv([array, sent, row], [result, received, row])
-    return result
+    return Route.plan(comm, send_counts).send(_agree(comm, array)[0])
+
+
+class Route(NamedTuple):
+    """How many rows go to each rank, and come from each."""
+
+    comm: MPI.Comm
+    sent: NDArray
+    received: NDArray
+
+    @classmethod
+    def plan(cls, comm: MPI.Comm, send_counts: ArrayLike) -> "Route":
+        """Tell each rank what to expect. Collective."""
+        sent = np.array(send_counts, np.int64)
+        comm.Alltoall(sent, received := np.empty_like(sent))
+        return cls(comm, sent, received)
+
+    def reverse(self) -> "Route":
+        """The way back."""
+        return Route(self.comm, self.received, self.sent)
+
+    def send(self, array: NDArray) -> NDArray:
+        """:func:`exchange_rows`, where all ranks have one dtype and row shape. Collective."""
+        array = np.ascontiguousarray(array)
+        result = np.empty((self.received.sum(), *array.shape[1:]), array.dtype)
+        with _row_type(array) as row:
+            self.comm.Alltoallv([array, self.sent, row], [result, self.received, row])
+        return result
 
 
 def _agree(comm: MPI.Comm, array: ArrayLike) -> tuple[NDArray, list[int]]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from dolfinx import fem
 
 from dolfinx_nn._fem.collective import together
 from dolfinx_nn._fem.extract import extract, unpack
 from dolfinx_nn._fem.gather import join
+from dolfinx_nn._fem.shards.shard import Shard
 from dolfinx_nn._network.network import Network
 
 
@@ -17,6 +19,7 @@ def to_torch(
     *,
     bcs: Sequence[fem.DirichletBC] = (),
     outside: str = "raise",
+    gather: bool = True,
 ) -> Network:
     """Convert a Lagrange field into a PyTorch module that equals it. Collective.
 
@@ -27,17 +30,17 @@ def to_torch(
             training. In a list of Functions, each keeps its own values there.
         outside: What a point outside the mesh gets: ``"raise"`` an error, ``"nan"``, or the value
             at the ``"nearest"`` point of the mesh.
+        gather: Whether every rank gets the whole network. Otherwise each keeps its :class:`Shard`.
 
     Returns:
-        The whole network, on every rank. It owns copies of its data.
+        The network. It owns copies of its data.
 
     Raises:
         ValueError: If the element is not a Lagrange element, or a cell is degenerate, folded or
             has a coordinate that is not finite.
+        MemoryError: If the whole network would not fit on each rank.
     """
     comm = unpack(u)[0].mesh.comm
     with together(comm):
         part = extract(u, bcs)
-    space, coefficients, fixed = join(comm, part)
-    with together(comm):
-        return Network(space, coefficients, name=part.name, outside=outside, fixed=fixed)
+    return cast(Network, join(comm, part, outside)) if gather else Shard(comm, part, outside)

@@ -11,7 +11,7 @@ import numpy as np
 from dolfinx import fem
 
 from dolfinx_nn._fem.elements import describe, in_default_order
-from dolfinx_nn._space import Block, Ints, Mesh, Space
+from dolfinx_nn._space import MAX_ENTRIES, Block, Ints, Mesh, Space
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,14 @@ class Partition:
     nodes: Numbering
     dofs: Numbering
 
+    def numbered(self, dtype: type) -> Space:
+        """This rank's rows of the whole space: its owned cells and nodes, in global numbers."""
+        mesh = self.space.mesh
+        nodes, dofs = self.nodes.to_global().astype(dtype), self.dofs.to_global().astype(dtype)
+        dofmaps = [dofs[block.dofmap] for block in self.space.blocks]
+        x = mesh.x[: self.nodes.owned]
+        return self.space.rebuilt(x, nodes[mesh.nodes], dofmaps, self.dofs.total)
+
 
 def unpack(source: Any) -> tuple[fem.FunctionSpace, list[fem.Function]]:
     """The space and the Functions of a Function, a list of them, or a space.
@@ -100,7 +108,7 @@ def extract(source: Any, bcs: Sequence[fem.DirichletBC] = ()) -> Partition:
     msh = V.mesh
     cells = _numbering(msh.topology.index_map(msh.topology.dim), ghosts=False)
     dofs = _numbering(V.dofmap.index_map, V.dofmap.index_map_bs)
-    if dofs.owned + len(dofs.ghosts) >= 2**31:
+    if dofs.owned + len(dofs.ghosts) > MAX_ENTRIES:
         raise ValueError("A rank holds 2**31 DOFs or more. Use more ranks.")
     blocks: list[Block] = []
     components: list[int] = []

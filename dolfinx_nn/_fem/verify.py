@@ -15,14 +15,15 @@ import torch
 from dolfinx import fem, la
 from mpi4py import MPI
 
+from dolfinx_nn._cells.programs import node_points
 from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._fem.collective import together
 from dolfinx_nn._fem.elements import scalar_element
 from dolfinx_nn._fem.extract import Partition, extract, leaves, unpack
 from dolfinx_nn._fem.report import Check, Report, merge
-from dolfinx_nn._kernels.frames import build_frames, node_points
+from dolfinx_nn._kernels.frames import build_frames
+from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._network.network import Network
-from dolfinx_nn._network.probe import Probe
 from dolfinx_nn._space import Floats, Ints
 
 Evaluate = Callable[[Floats], np.ndarray]
@@ -69,10 +70,10 @@ def _bind(model: Any, part: Partition, solved: bool) -> tuple[Evaluate, np.ndarr
 
     Returns:
         The model as a map from ``(n, gdim)`` to ``(batch, n, entries)``; the ``(batch, owned)``
-        DOF values that it should equal; and the relative errors of its dtype and its arithmetic.
+        DOF values that it should equal; its dtype's epsilon, and any further relative error.
     """
-    whole = isinstance(model, Network)
-    if not (whole or hasattr(model, "field")):
+    layered = isinstance(model, Layered)
+    if not (layered or isinstance(model, Network)):
         raise TypeError(f"Expected a Network or a layered network, not {type(model).__name__}.")
     space, dofs = part.space, part.dofs
     ours, theirs = (model.gdim, model.value_shape), (space.mesh.gdim, space.value_shape)
@@ -80,22 +81,22 @@ def _bind(model: Any, part: Partition, solved: bool) -> tuple[Evaluate, np.ndarr
         raise ValueError(f"The model has (gdim, value shape) = {ours}, but the field has {theirs}.")
     parameter = [*model.parameters()][-1]
     owned, given = np.atleast_2d(part.coefficients), None
-    if not whole and model.basis or whole and not solved:
+    if model.basis if layered else not solved:
+        count, first = len(parameter) if layered else parameter.shape[-1], dofs.first
+        total, first = (dofs.owned, 0) if getattr(model, "is_shard", False) else (dofs.total, first)
+        if count != total:
+            raise ValueError(f"The model has {count} basis functions, but the space has {total}.")
         rng = np.random.default_rng(0)
-        trial = rng.uniform(0.5, 1.0, (2, dofs.total)) * rng.choice([-1, 1], (2, dofs.total))
-        given = torch.from_numpy(trial).to(parameter.device)
-        if whole:
-            members = parameter.shape[:-1].numel()
-            given = model.effective(given[:, None].expand(2, members, -1)).flatten(0, 1)
-        owned = given[:, dofs.first : dofs.first + dofs.owned].numpy(force=True)
+        trial = rng.uniform(0.5, 1.0, (2, total)) * rng.choice([-1, 1], (2, total))
+        given, owned = torch.from_numpy(trial).to(parameter.device), trial[:, first:][:, : dofs.owned]
     elif not solved:
         raise ValueError("To compare a layered network with a space, build it with basis=True.")
 
     @torch.no_grad()
     def evaluate(points: Floats) -> np.ndarray:
         x = torch.from_numpy(points).to(parameter.device)
-        if whole:
-            y = Probe(model, x, "nan")(None if given is None else given.unflatten(0, (2, -1)))
+        if not layered:
+            y = model.probe(x, "nan").evaluate(0, model.effective() if given is None else given)
         elif given is None:
             y = model.field(x)
         else:
@@ -107,9 +108,8 @@ def _bind(model: Any, part: Partition, solved: bool) -> tuple[Evaluate, np.ndarr
             raise ValueError(f"The model does not hold {len(owned)} functions, as the field does.")
         return y.numpy(force=True).reshape(len(owned), len(x), len(space.components))
 
-    stored = _EPS if whole and given is not None else torch.finfo(parameter.dtype).eps
-    # A layered network does all its arithmetic in its own dtype, and much more of it.
-    return evaluate, owned, np.array([stored, _EPS if whole else 256 * stored])
+    stored = torch.finfo(parameter.dtype).eps if layered or given is None else _EPS
+    return evaluate, owned, np.array([stored, model.accuracy if layered else 0.0])
 
 
 def _with_ghosts(V: fem.FunctionSpace, owned: np.ndarray) -> np.ndarray:
@@ -126,7 +126,8 @@ def _spread(part: Partition) -> Floats:
     """``(ncells,)``: how much rounding a point by one part in 1 moves its reference coordinates."""
     mesh = part.space.mesh
     gdim, tdim = mesh.gdim, CELLS[mesh.cell].tdim
-    K = build_frames(mesh, node_points(mesh))[0][:, : tdim * gdim].reshape(-1, tdim, gdim)
+    frames, _ = build_frames(mesh, node_points(mesh.cell, mesh.element))
+    K = frames[:, : tdim * gdim].reshape(-1, tdim, gdim)
     size = np.zeros((mesh.ncells, gdim))
     for column in mesh.nodes.T:
         np.maximum(size, np.abs(mesh.x.take(column, axis=0)), out=size)
@@ -161,7 +162,7 @@ class _Comparison:
         sums = np.abs(self.element.tabulate(1, X)).sum(axis=(2, 3)).max(axis=1)
         size, slope = sums[0], sums[1:].max()
         self.scale = scale[:, None, None]
-        self.floor = 2 * eps[0] * size + 16 * eps[1] * (size + slope)
+        self.floor = 2 * eps[0] * size + 16 * _EPS * (size + slope) + eps[1]
         self.growth = 4 * _EPS * slope * self.geometry.degree**2
 
     def at_nodes(self, evaluate: Evaluate) -> list[Check]:
@@ -212,9 +213,7 @@ class _Comparison:
         retry = np.zeros_like(mask)
         retry[mask] = again
         rows = retry.any(axis=1)
-        errors[:, again] = self._errors(evaluate, cells[rows], self._pulled(X, pull), retry[rows])[
-            1
-        ]
+        _, errors[:, again] = self._errors(evaluate, cells[rows], self._pulled(X, pull), retry[rows])
         if not errors.size:
             return Check()
         failed = errors > tolerance

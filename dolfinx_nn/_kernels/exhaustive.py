@@ -69,11 +69,11 @@ def search(
     x: Vector,
     rounding: float,
     nearest: bool,
-) -> tuple[int, int, Vector]:
-    """The state, cell and reference coordinates of one point.
+) -> tuple[int, int, Vector, float]:
+    """The state, cell, reference coordinates and score of one point.
 
     The strongest claim wins. Without any, the closest cell does, if it is within rounding or
-    ``nearest`` is set.
+    ``nearest`` is set. The score ranks the results from different meshes by the same rule.
     """
     state, owner, X = OUTSIDE, -1, v.ZERO
     strongest, shortest = -np.inf, np.inf
@@ -101,7 +101,8 @@ def search(
                 # On a surface, face 0 is the closest one to a point above the cell.
                 state = INSIDE if inside else 1 + face
                 reach = min(reach, distance)
-    return state, owner, below_apex(X, reference.apex)
+    score = strongest - HELD if strongest >= HELD else -shortest
+    return state, owner, below_apex(X, reference.apex), score
 
 
 @jit
@@ -113,14 +114,17 @@ def settle(
     rounding: float,
     nearest: bool,
     found: Located,
+    scores: Floats,
     values: Floats,
     stack: Ints,
 ) -> None:
-    """Search for each point that the quick search left ``OUTSIDE``."""
+    """Search for each point that the quick search left ``OUTSIDE``. ``scores`` may be empty."""
     for p in range(len(points)):
         if found.states[p] == OUTSIDE:
             x = v.load(points[p], 0, points.shape[1])
-            found.states[p], found.cells[p], X = search(
+            found.states[p], found.cells[p], X, score = search(
                 index, reference, program, values, stack, x, rounding, nearest
             )
             v.store(found.X[p], 0, found.X.shape[1], X)
+            if len(scores):
+                scores[p] = score

@@ -16,19 +16,6 @@ from dolfinx_nn._space import Floats, Ints, Mesh
 _CHUNK = 1 << 13
 
 
-def node_points(mesh: Mesh) -> Floats:
-    """``(nodes per cell, tdim)``: where the nodes lie in the reference cell."""
-    cell, degree = CELLS[mesh.cell], mesh.element.degree
-    X = _lattice(mesh.cell, 2 * degree)
-    modal = np.linalg.lstsq(modes(mesh.cell, degree, X), X, rcond=None)[0]
-    points = np.linalg.solve(mesh.element.matrix, modal)
-    # Equispaced nodes are the usual ones, and can be had without rounding errors.
-    snapped = np.round(points * degree) / degree
-    points = np.where(np.abs(points - snapped) < 1e-11, snapped, points)
-    points[: len(cell.vertices)] = cell.vertices
-    return points
-
-
 def build_frames(mesh: Mesh, points: Floats) -> tuple[Floats, Floats]:
     """The tables ``frames`` and ``bend`` of an :class:`Index`.
 
@@ -62,7 +49,7 @@ def build_maps(mesh: Mesh, points: Floats, frames: Floats, bend: Floats) -> tupl
     corner_modes = modes(mesh.cell, 1, cell.vertices)
     offsets = np.eye(len(points))
     offsets[:, :nvertices] -= modes(mesh.cell, 1, points) @ np.linalg.inv(corner_modes)
-    basis = tabulate(mesh.cell, mesh.element, _lattice(mesh.cell, 6 * degree + 1))
+    basis = tabulate(mesh.cell, mesh.element, cell.lattice(min(6 * degree + 1, 2 * degree + 15)))
     lebesgue = 1.2 * np.abs(basis[:, nvertices:]).sum(axis=1).max()
     slopes = [tabulate(mesh.cell, mesh.element, points, axis) for axis in range(tdim)]
 
@@ -104,13 +91,6 @@ def _check_folds(mesh: Mesh, start: int, framed: Floats, slopes: list[Floats]) -
 def _refusal(mesh: Mesh, cell: int, cause: str) -> ValueError:
     vertices = mesh.x[mesh.nodes[cell, : len(CELLS[mesh.cell].vertices)]]
     return ValueError(f"Cell {cell} {cause}. Its vertices are {vertices.tolist()}.")
-
-
-def _lattice(name: str, count: int) -> Floats:
-    """The points of the reference cell whose coordinates are multiples of ``1 / count``."""
-    cell = CELLS[name]
-    X = np.indices((count + 1,) * cell.tdim).reshape(cell.tdim, -1).T
-    return X[(cell.planes[:, 0] * count + X @ cell.planes[:, 1:].T >= 0).all(axis=1)] / count
 
 
 def _link(mesh: Mesh, links: Ints) -> None:

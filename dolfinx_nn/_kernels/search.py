@@ -7,39 +7,48 @@ from typing import Any
 
 import numpy as np
 
-from dolfinx_nn._cells.programs import Shape, newton_program
-from dolfinx_nn._cells.reference import CELLS
+from dolfinx_nn._cells.programs import Shape, newton_program, node_points
+from dolfinx_nn._cells.reference import CELLS, check_degree
 from dolfinx_nn._kernels.exhaustive import settle
-from dolfinx_nn._kernels.frames import build_frames, build_maps, node_points
+from dolfinx_nn._kernels.frames import build_frames, build_maps
 from dolfinx_nn._kernels.grid import build_grids, plant_seeds
 from dolfinx_nn._kernels.newton import invert
 from dolfinx_nn._kernels.simd import workspace
-from dolfinx_nn._kernels.tables import Index, Located, height, packed, reference_tables
+from dolfinx_nn._kernels.tables import Hints, Index, Located, height, packed, reference_tables
 from dolfinx_nn._kernels.threads import in_chunks
-from dolfinx_nn._kernels.tree import STACK, build_tree, cell_boxes
+from dolfinx_nn._kernels.tree import STACK, build_tree, cell_boxes, fit_boxes
 from dolfinx_nn._kernels.unrolled import unrolled
 from dolfinx_nn._kernels.vectors import EPS
 from dolfinx_nn._kernels.walk import BLOCK, STEPS, walk
 from dolfinx_nn._space import Floats, Ints, Mesh
 
 _GRAIN = 2048
+_NO_SCORES = np.empty(0)
 
 
-def build_index(mesh: Mesh) -> tuple[Index, Shape]:
+def build_index(mesh: Mesh, hints: Hints | None = None) -> tuple[Index, Shape]:
     """Prepare a mesh. An affine one gets no table of maps.
+
+    Args:
+        mesh: The mesh.
+        hints: Tables of an earlier index, which save most of the work.
 
     Raises:
         ValueError: If a cell is degenerate or folded, or has a coordinate that is not finite.
     """
-    points = node_points(mesh)
+    check_degree(mesh.cell, mesh.element.degree, geometry=True)
+    points = node_points(mesh.cell, mesh.element)
     frames, bend = build_frames(mesh, points)
     shape = Shape(mesh.cell, mesh.gdim, mesh.element.degree, affine=len(bend) == 0)
     maps = bulge = np.empty((0, 0))
     if not shape.affine:
         maps, bulge = build_maps(mesh, points, frames, bend)
     boxes, centres = cell_boxes(mesh.x, mesh.nodes, bulge)
-    tables = (*build_tree(boxes, centres), *build_grids(boxes, centres))
-    index = Index(mesh.x, mesh.nodes, points, frames, bend, bulge, maps, *tables)
+    known = mesh.x, mesh.nodes, points, frames, bend, bulge, maps
+    if hints:
+        hints.check(mesh.ncells)
+        return Index(*known, fit_boxes(boxes, hints.order), *hints), shape
+    index = Index(*known, *build_tree(boxes, centres), *build_grids(boxes, centres))
     seeded = index._replace(grids=index.grids[:0])
 
     def walk_from(x: Floats, cells: Ints, steps: int) -> Ints:
@@ -69,7 +78,13 @@ def relative_rounding(shape: Shape, eps: float) -> float:
 
 
 def locate(
-    index: Index, shape: Shape, x: Floats, eps: float, nearest: bool
+    index: Index,
+    shape: Shape,
+    x: Floats,
+    eps: float,
+    nearest: bool,
+    scores: Floats = _NO_SCORES,
+    quick: bool = False,
 ) -> tuple[Located, bool]:
     """Find the cells of ``(n, gdim)`` C-contiguous points.
 
@@ -79,6 +94,8 @@ def locate(
         x: The points.
         eps: Machine epsilon of the points or of the mesh, whichever is coarser.
         nearest: Whether a finite point outside gets the closest point of the mesh.
+        scores: ``(n,)``, for the scores of the points that the exhaustive search settles.
+        quick: Skip that search, and leave all doubtful points ``OUTSIDE``.
 
     Returns:
         Where the points lie, and whether any of them may be other than ``INSIDE``.
@@ -100,7 +117,9 @@ def locate(
             if invert(index, reference, program, code, kind, points, rounding, part, *space) == 0:
                 return
         values, stack = np.empty(height(program)), np.empty(STACK, np.int64)
-        settle(index, reference, program, points, rounding, nearest, part, values, stack)
+        if not quick:
+            results = part, scores[start:stop]
+            settle(index, reference, program, points, rounding, nearest, *results, values, stack)
         settled.append(start)
 
     in_chunks(work, len(x), _GRAIN // 8 if nearest else _GRAIN)

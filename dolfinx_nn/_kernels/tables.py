@@ -50,6 +50,35 @@ class Index(NamedTuple):
     seeds: Ints
 
 
+class Hints(NamedTuple):
+    """The costly tables of an :class:`Index`. Poor ones slow a search, and change no result."""
+
+    order: Ints
+    grids: Floats
+    seeds: Ints
+
+    def check(self, ncells: int) -> None:
+        """Refuse tables that would lead a kernel out of bounds, or round in circles."""
+        order, grids, seeds = self
+        seen = np.zeros(ncells + 1, bool)
+        seen[np.minimum(order.view(np.uint32), ncells)] = True
+        counts = grids[:, 6:9]
+        ends = np.cumsum([0.0, *counts.prod(axis=1)])
+        nested = np.flatnonzero(seeds < -1)
+        children = -2 - seeds[nested].astype(np.int64)
+        if not (
+            len(order) == ncells
+            and seen[:ncells].all()
+            and ((counts >= 1) & (counts == np.floor(counts))).all()
+            and np.array_equal(ends, [*grids[:, 9], len(seeds)])
+            and (len(grids) > 0) == (ncells > 0)
+            and seeds.max(initial=-1) < ncells
+            and (children < len(grids)).all()
+            and (ends[children] > nested).all()
+        ):
+            raise ValueError("The search tables are inconsistent.")
+
+
 class Reference(NamedTuple):
     """A reference cell, padded to three dimensions.
 

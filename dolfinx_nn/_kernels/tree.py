@@ -23,11 +23,20 @@ def cell_boxes(x: Floats, nodes: Ints, bulge: Floats) -> tuple[Floats, Floats]:
 
 def build_tree(cells: Floats, centres: Floats) -> tuple[Floats, Ints]:
     """The tables ``boxes`` and ``order`` of an :class:`Index`, from the cells' boxes."""
-    nleaves = 1 << (max(len(cells) - 1, 0) // _LEAF).bit_length()
-    boxes = np.zeros((2 * nleaves, cells.shape[1]))
     order = np.arange(len(cells), dtype=np.int32)
-    _fill_tree(cells, centres.T.copy(), np.empty(len(cells), np.int32), order, boxes)
-    return boxes, order
+    _split(centres.T.copy(), np.empty(len(cells), np.int32), order, _count_leaves(len(cells)))
+    return fit_boxes(cells, order), order
+
+
+def fit_boxes(cells: Floats, order: Ints) -> Floats:
+    """The table ``boxes`` for cells in any order."""
+    boxes = np.zeros((2 * _count_leaves(len(cells)), cells.shape[1]))
+    _fit_boxes(cells, order, boxes)
+    return boxes
+
+
+def _count_leaves(ncells: int) -> int:
+    return 1 << (max(ncells - 1, 0) // _LEAF).bit_length()
 
 
 @inline
@@ -134,9 +143,9 @@ def _select(keys: Floats, order: Ints, spare: Ints, start: int, stop: int, middl
 
 
 @jit
-def _fill_tree(cells: Floats, centres: Floats, spare: Ints, order: Ints, boxes: Floats) -> None:
-    ncells, gdim, nleaves = len(cells), len(centres), len(boxes) // 2
-    depth = 0
+def _split(centres: Floats, spare: Ints, order: Ints, nleaves: int) -> None:
+    """Halve each node's cells along the axis on which their centres spread most."""
+    ncells, gdim, depth = len(order), len(centres), 0
     for node in range(1, nleaves):
         depth += node >> (depth + 1)
         start, stop = _cells_under(node, depth, ncells)
@@ -144,14 +153,17 @@ def _fill_tree(cells: Floats, centres: Floats, spare: Ints, order: Ints, boxes: 
         for axis in range(gdim):
             least, most = np.inf, -np.inf
             for i in range(start, stop, 1 + (stop - start) // 32):
-                least, most = (
-                    min(least, centres[axis, order[i]]),
-                    max(most, centres[axis, order[i]]),
-                )
+                key = centres[axis, order[i]]
+                least, most = min(least, key), max(most, key)
             if most - least > width:
                 widest, width = axis, most - least
         middle = _cells_under(2 * node, depth + 1, ncells)[1]
         _select(centres[widest], order, spare, start, stop, middle)
+
+
+@jit
+def _fit_boxes(cells: Floats, order: Ints, boxes: Floats) -> None:
+    ncells, gdim, nleaves = len(cells), cells.shape[1] // 2, len(boxes) // 2
     for node in range(2 * nleaves - 1, 0, -1):
         low, high = (np.inf, np.inf, np.inf), (-np.inf, -np.inf, -np.inf)
         leaf = node - nleaves

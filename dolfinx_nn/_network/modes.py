@@ -37,10 +37,13 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return np.ascontiguousarray(tensor.numpy(force=True))
 
 
-def is_wanted(ctx: Any, position: int) -> bool:
-    """Whether the running backward pass uses an input's gradient, and not only may use it."""
-    node = ctx.next_functions[position][0]
-    if not ctx.needs_input_grad[position]:
+def is_wanted(ctx: Any, position: int, skipped: int = 0) -> bool:
+    """Whether the running backward pass uses an input's gradient, and not only may use it.
+
+    The position counts from the first tensor, before which ``skipped`` other inputs stand.
+    """
+    if not ctx.needs_input_grad[skipped + position]:
         return False
+    node = ctx.next_functions[position][0]
     # The engine does not answer for a leaf.
     return hasattr(node, "variable") or torch._C._will_engine_execute_node(node)

@@ -30,6 +30,8 @@ class Network(Field):
         name: The field's name.
     """
 
+    is_shard = False
+
     def __init__(
         self,
         space: Space | Prepared,
@@ -43,7 +45,7 @@ class Network(Field):
         self.name = name
         self.prepared = space if isinstance(space, Prepared) else Prepared(space)
         self.outside = outside
-        if self._ndofs != self.space.ndofs:
+        if self._ndofs != self.space.ndofs and not self.is_shard:
             raise ValueError(f"The space has {self.space.ndofs} DOFs, and not {self._ndofs}.")
 
     @property
@@ -101,11 +103,15 @@ class Network(Field):
 
     def locate(self, x: Any) -> Tensor:
         """``(...)`` int32: the cell of each point, or -1 outside the mesh."""
-        return Probe(self, x, "nan").cells
+        return self.probe(x, "nan").cells
 
     def at(self, x: Any) -> Probe:
         """Search for points once, to evaluate there many times."""
-        return Probe(self, x, self._outside)
+        return self.probe(x, self._outside)
+
+    def probe(self, x: Any, outside: str) -> Probe:
+        """:meth:`at`, with another choice for outside points than the network's own."""
+        return Probe(self, x, outside)
 
     def sample(
         self,
@@ -206,3 +212,11 @@ class Network(Field):
         # PyTorch would check the fingerprint only after it has overwritten the coefficients.
         self.set_extra_state(state.setdefault(f"{prefix}_extra_state", self.get_extra_state()))
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def check_whole(net: Any) -> None:
+    """Refuse anything but a network that holds all of its cells."""
+    if not isinstance(net, Network):
+        raise TypeError(f"Expected the Network from to_torch, not {type(net).__name__}.")
+    if net.is_shard:
+        raise TypeError("This takes no shard. Pass net.local() or net.gather().")

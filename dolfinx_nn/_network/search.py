@@ -34,9 +34,14 @@ class Site(NamedTuple):
     plans: list[Plan] | None = None
 
 
+def precision(prepared: Prepared, dtype: torch.dtype) -> float:
+    """Machine epsilon of points or of the mesh, whichever is coarser."""
+    return max(_EPS[dtype], prepared.space.mesh.eps)
+
+
 def search(prepared: Prepared, x: Tensor, outside: str) -> Site:
     """Search for ``(n, gdim)`` points, and treat those outside the mesh as ``outside`` says."""
-    eps = max(_EPS[x.dtype], prepared.space.mesh.eps)
+    eps = precision(prepared, x.dtype)
     if is_plain(x) and prepared.is_intact():
         return _search(prepared.index, prepared.shape, x, eps, outside)
     cell, _, degree, affine = prepared.shape

@@ -1,0 +1,1 @@
+"""Networks of which each rank holds one part."""

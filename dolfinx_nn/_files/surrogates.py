@@ -1,0 +1,49 @@
+"""A surrogate as the header and arrays of its trunk, and some more."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from dolfinx_nn._files import networks
+from dolfinx_nn._files.container import Arrays, FileError, checked
+from dolfinx_nn._files.parts import Source
+from dolfinx_nn._surrogates.branch import KernelBranch
+from dolfinx_nn._surrogates.surrogate import Surrogate
+
+_DATA = ("snapshot_parameters", "snapshot_weights", "logarithmic")
+
+
+def pack(model: Surrogate) -> tuple[dict[str, Any], Arrays]:
+    """The header and the arrays."""
+    header, arrays = networks.pack(model.trunk)
+    state = {f"branch.{name}": tensor for name, tensor in model.branch.state_dict().items()}
+    state |= {name: getattr(model, name) for name in _DATA}
+    own = type(model.branch) is KernelBranch
+    header |= {"kind": "surrogate", "error": model.leave_one_out_error}
+    header["branch"] = None if own else type(model.branch).__name__
+    return header, arrays | {name: t.numpy(force=True).reshape(t.shape or 1) for name, t in state.items()}
+
+
+def unpack(source: Source, branch: nn.Module | None) -> Surrogate:
+    """The surrogate. A user's own branch gets its weights loaded."""
+    file, trunk = source.main, networks.unpack(source)
+    mu = checked(file.rows(_DATA[0]), "float32 float64", (None, None))
+    weights = checked(file.rows(_DATA[1]), "float32 float64", (len(mu), len(trunk.coefficients) - 1))
+    logarithmic = checked(file.rows(_DATA[2]), "bool", mu.shape[1:])
+    if branch is None:
+        if file.header["branch"] is not None:
+            raise FileError(
+                f"The branch of {file.path} is a {file.header['branch']}, of which a file holds "
+                "the weights and no code. Make such a module, and pass it as load(path, branch=...)."
+            )
+        checked(file.rows("branch.basis"), "float64", (len(mu), len(mu)))
+        branch = KernelBranch(*mu.shape, weights.shape[1])
+    state = {k[7:]: torch.from_numpy(file.rows(k)) for k in file.shapes if k.startswith("branch.")}
+    try:
+        branch.load_state_dict(state)
+    except RuntimeError as error:
+        raise FileError(f"The branch does not fit the weights in {file.path}: {error}") from error
+    return Surrogate(trunk, branch, mu, weights, logarithmic, float(file.header["error"]))

@@ -1,0 +1,79 @@
+"""Which parts of a partitioned mesh may hold a point."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dolfinx_nn._kernels import vectors as v
+from dolfinx_nn._kernels.jit import jit
+from dolfinx_nn._kernels.tables import Index
+from dolfinx_nn._kernels.tree import STACK, allowance, box_distance, build_tree, next_leaf
+from dolfinx_nn._space import Floats, Ints
+
+BOXES_PER_PART = 64
+
+
+def outline(index: Index) -> Floats:
+    """``(n, 2 * gdim)``: a few boxes that together hold all cells."""
+    count = min(BOXES_PER_PART, len(index.boxes) // 2, len(index.order))
+    return index.boxes[count : 2 * count]
+
+
+class Outlines:
+    """The outlines of all parts.
+
+    Args:
+        extents: The boxes.
+        parts: The part of each.
+    """
+
+    def __init__(self, extents: Floats, parts: Ints) -> None:
+        low, high = np.split(extents, 2, axis=1)
+        self._tables = extents, parts, *build_tree(extents, 0.5 * (low + high))
+        self._nparts = int(parts.max(initial=0)) + 1
+
+    def candidates(self, x: Floats, rounding: float, nearest: bool) -> tuple[Ints, Ints]:
+        """Pairs of a point and a part that may hold it, or its nearest point; sorted by part."""
+        count, pairs = 2 * len(x), np.empty((2, 0), np.int64)
+        while count > pairs.shape[1]:
+            pairs = np.empty((2, count), np.int64)
+            scratch = np.full(self._nparts, -1), np.empty(STACK, np.int64)
+            count = _pair(*self._tables, x, rounding, nearest, pairs, *scratch)
+        points, parts = pairs[:, :count]
+        order = np.argsort(parts.astype(np.min_scalar_type(self._nparts)), kind="stable")
+        return points[order], parts[order]
+
+
+@jit
+def _pair(
+    extents: Floats,
+    parts: Ints,
+    boxes: Floats,
+    order: Ints,
+    points: Floats,
+    rounding: float,
+    nearest: bool,
+    pairs: Ints,
+    last: Ints,
+    stack: Ints,
+) -> int:
+    """Write the pairs as far as they fit, and count them all."""
+    gdim, count = points.shape[1], 0
+    for p in range(len(points)):
+        x, reach = v.load(points[p], 0, gdim), np.inf if nearest else 0.0
+        # Each box holds a cell, so its farthest corner bounds the distance to the mesh.
+        for listing in range(1 - nearest, 2):
+            stack[0], top = 1, np.int64(len(order) > 0 and v.dot(x, x) < np.inf)
+            while top > 0:
+                start, stop, top = next_leaf(boxes, len(order), stack, top, x, reach, rounding)
+                for box in order[start:stop]:
+                    low, high = v.load(extents[box], 0, gdim), v.load(extents[box], gdim, gdim)
+                    if not listing:
+                        reach = min(reach, v.norm(v.upper(v.subtract(x, low), v.subtract(high, x))))
+                    elif last[parts[box]] != p:
+                        if box_distance(low, high, x) <= reach + allowance(low, high, x, rounding):
+                            last[parts[box]] = p
+                            if count < pairs.shape[1]:
+                                pairs[0, count], pairs[1, count] = p, parts[box]
+                            count += 1
+    return count

@@ -1,0 +1,41 @@
+"""A sparse affine map, as plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dolfinx_nn._space import Floats, Ints
+
+
+class Affine(NamedTuple):
+    """A matrix in compressed sparse rows, and a bias.
+
+    Attributes:
+        offsets: ``(nrows + 1,)`` where each row starts in the next two arrays.
+        columns: ``(nweights,)``.
+        values: ``(nweights,)``.
+        bias: ``(nrows,)``.
+    """
+
+    offsets: Ints
+    columns: Ints
+    values: Floats
+    bias: Floats
+
+
+def from_table(columns: Ints, values: Floats, bias: Floats | float = 0.0) -> Affine:
+    """The map whose rows are those of two ``(nrows, n)`` tables, without its zero weights."""
+    kept = values != 0
+    offsets = np.zeros(len(kept) + 1, np.int32)
+    offsets[1:] = np.cumsum(kept.ravel(), dtype=np.int32)[kept.shape[1] - 1 :: kept.shape[1]]
+    return Affine(offsets, columns[kept], values[kept], np.zeros(len(kept)) + bias)
+
+
+def stack(parts: Sequence[Affine]) -> Affine:
+    """The rows of several maps, one after another."""
+    lengths = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])
+    _, columns, values, bias = zip(*parts)
+    return Affine(np.cumsum(lengths), *map(np.concatenate, (columns, values, bias)))

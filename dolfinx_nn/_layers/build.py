@@ -1,0 +1,132 @@
+"""Write a network out as layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sparse
+
+from dolfinx_nn._cells.reference import CELLS
+from dolfinx_nn._layers.affine import Affine
+from dolfinx_nn._layers.circuit import copy_to_mesh
+from dolfinx_nn._layers.features import change_of_basis, feature_circuit, reordered_dofs
+from dolfinx_nn._layers.hats import hat_layers
+from dolfinx_nn._layers.layered import Layered, Outputs
+from dolfinx_nn._layers.modules import SparseLinear
+from dolfinx_nn._layers.topology import Topology
+from dolfinx_nn._network.network import Network, check_whole
+from dolfinx_nn._space import Floats, Ints
+
+MAX_SIZE = 300_000_000
+MAX_DEGREE = {1: 32, 2: 24, 3: 16}
+
+
+def to_sequential(net: Network, *, basis: bool = False) -> Layered:
+    """Write a network out as sparse layers: first with ReLU, then with ReLU², then linear.
+
+    Args:
+        net: A continuous field on affine intervals, triangles or tetrahedra.
+        basis: Give one output for each basis function of the space, and not the field.
+
+    Returns:
+        Float64 layers, of which the last is trainable. The others depend on the space alone. The
+        outputs run over a list's Functions, then the entries of the value, then the real and
+        imaginary parts.
+
+    Raises:
+        ValueError: If no such network exists, or it is not supported or beyond the limits.
+    """
+    degree = _check(net, basis)
+    space, topology = net.space, Topology(net.space.mesh)
+    hats, exact, rounded = hat_layers(topology)
+    (*squares, last), places = copy_to_mesh(feature_circuit(topology.tdim, degree), topology)
+    maps = hats + squares
+    widths = [net.gdim, *(len(affine.bias) for affine in maps)]
+    features = sparse.csr_array((last.values, last.columns, last.offsets), (len(last.bias), widths[-1]))
+    stored, conditioning = [], 0.0
+    for block in space.blocks:
+        matrix = change_of_basis(space.mesh.cell, topology.tdim, block.element, degree)
+        order = reordered_dofs(space.mesh.cell, block.element, topology.order)
+        dofs = np.take_along_axis(block.dofmap, order[:, None], axis=2)
+        stored += [(matrix, dofs[:, component]) for component in range(dofs.shape[1])]
+        conditioning = max(conditioning, float(np.linalg.norm(matrix)))
+
+    c = net.effective().numpy(force=True)
+    growth = 64.0 * conditioning + 16.0 * degree**2 * exact, 16.0 * conditioning + degree**2 * rounded
+    outputs = Outputs(net.name, space.value_shape, (), False, (), growth)
+    owners = np.full(space.ndofs if basis else 0, -1, np.int32)
+    if basis:
+        outputs = outputs._replace(components=space.components)
+        for component, (_, dofs) in enumerate(stored):
+            owners[dofs] = component
+        maps.append(_basis_layer(stored, places, features, space.ndofs))
+    else:
+        outputs = outputs._replace(batch=c.shape[:-1], is_complex=np.iscomplexobj(c))
+        maps.append(_field_layer([stored[k] for k in space.components], places, features, c))
+    linear = [
+        SparseLinear(np.arange(len(bias), dtype=np.int32).repeat(np.diff(offsets)), *rest, bias, width)
+        for (offsets, *rest, bias), width in zip(maps, widths)
+    ]
+    return Layered(linear, len(hats), outputs, owners).to(net.coefficients.device)
+
+
+def _field_layer(
+    entries: list[tuple[Floats, Ints]], places: Ints, features: Any, c: np.ndarray
+) -> Affine:
+    """Each output weighs all neurons of the last hidden layer, so that any field can be learnt."""
+    rows, weights = [], np.empty(features.shape[0])
+    for member in np.atleast_2d(c):
+        for matrix, dofs in entries:
+            for part in (member.real, member.imag)[: 1 + np.iscomplexobj(c)]:
+                weights[places] = part[dofs] @ matrix.T
+                rows.append(weights @ features)
+    width = features.shape[1]
+    columns = np.tile(np.arange(width, dtype=np.int32), len(rows))
+    return Affine(width * np.arange(len(rows) + 1), columns, np.concatenate(rows), np.zeros(len(rows)))
+
+
+def _basis_layer(stored: list[tuple[Floats, Ints]], places: Ints, features: Any, ndofs: int) -> Affine:
+    # Of the cells that share a feature, one is enough to give its weights.
+    chosen = np.empty(features.shape[0], np.int64)
+    chosen[places] = np.arange(places.size).reshape(places.shape)
+    cells, local = np.divmod(chosen, places.shape[1])
+    weights = sparse.csr_array((ndofs, len(chosen)))
+    for matrix, dofs in stored:
+        own = sparse.csr_array(matrix)[local].tocoo()
+        weights += sparse.csr_array((own.data, (dofs[cells[own.row], own.col], own.row)), weights.shape)
+    product = weights @ features
+    return Affine(product.indptr, product.indices, product.data, np.zeros(ndofs))
+
+
+def _check(net: Network, basis: bool) -> int:
+    """Refuse what cannot be built, and return the highest degree."""
+    check_whole(net)
+    space, mesh = net.space, net.space.mesh
+    cell, degree = CELLS[mesh.cell], max(block.element.degree for block in space.blocks)
+    advice = " The Network itself is exact; for layers, interpolate into continuous Lagrange "
+    advice += "elements on straight simplices."
+    if not all(block.element.continuous for block in space.blocks):
+        raise ValueError("ReLU networks are continuous, so none equals a discontinuous field." + advice)
+    if not net.affine:
+        raise ValueError(
+            "ReLU and ReLU² networks are piecewise polynomial, so none equals a field on curved or "
+            "distorted cells." + advice
+        )
+    if not cell.simplex or cell.tdim != mesh.gdim:
+        raise ValueError(f"Layers for {mesh.cell} cells in {mesh.gdim}D are not supported." + advice)
+    if mesh.ncells == 0:
+        raise ValueError("The mesh has no cells, so there is nothing to write out.")
+    if degree > MAX_DEGREE[cell.tdim]:
+        raise ValueError(f"Degree {degree} is beyond the layers' limit of {MAX_DEGREE[cell.tdim]}.")
+    # About as many scalar DOFs as each cell has on its own, in a large mesh.
+    dofs = mesh.ncells * degree**cell.tdim / (1, 2, 6)[cell.tdim - 1]
+    count = net.coefficients.shape[:-1].numel() * (1 + net.coefficients.is_complex())
+    per_dof = len(space.components) * (cell.nmodes(degree) if basis else 2 * count)
+    size = int(25 * cell.tdim * mesh.ncells + (40 + per_dof) * dofs)
+    if size > MAX_SIZE:
+        raise ValueError(
+            f"The layers would have about {size:,} weights, and the limit is {MAX_SIZE:,}. Use "
+            "the Network itself, or write out each rank's net.local()."
+        )
+    return degree

@@ -1,0 +1,165 @@
+"""Features that span the continuous piecewise polynomials, and that ReLU² neurons compute accurately.
+
+A product by squares errs by the rounding of its larger factor, so all factors here lie in [-1, 1].
+Each feature belongs to an entity, and holds the hat functions of all that entity's vertices as
+factors. So it is continuous, and zero on the cells that lack the entity.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import permutations, product
+from typing import Any
+
+import numpy as np
+
+from dolfinx_nn._cells.programs import tabulate
+from dolfinx_nn._layers.circuit import Neuron, hat, positive_product
+from dolfinx_nn._layers.topology import Slot, slots
+from dolfinx_nn._space import Element, Floats, Ints
+
+_PLAIN_DEGREE = 6
+
+
+def _family(first: Any, t: Any, s: Any) -> Callable[[int], Any]:
+    """``first`` times a polynomial of each degree ``n``, in a depth that grows like ``log n``.
+
+    The polynomial is the product of the scaled Chebyshev polynomials ``s**k * T_k(t / s)`` over the
+    powers of two ``k`` that sum to ``n``.
+    """
+
+    @cache
+    def doubled(times: int) -> tuple[Any, Any]:
+        if times == 0:
+            return t, s
+        chebyshev, power = doubled(times - 1)
+        power = power * power
+        return chebyshev * chebyshev * 2.0 - power, power
+
+    @cache
+    def member(n: int) -> Any:
+        if n == 0:
+            return first
+        top = n.bit_length() - 1
+        return doubled(top)[0] * member(n - 2**top)
+
+    return member
+
+
+def _factors(hats: Sequence[Any], degree: int) -> list[tuple[Any, Any]]:
+    """One entity's features, each as two positive factors, from its vertices' hat functions.
+
+    The hat functions are arrays of numbers, or values of a circuit. One set of features is small
+    near some vertices, so at high degree it needs huge coefficients there. Three sets, turned
+    against each other, do not.
+    """
+    turns = {3: [(0, 1, 2), (0, 2, 1), (1, 2, 0)], 4: [(0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)]}
+    if degree <= _PLAIN_DEGREE or len(hats) not in turns:
+        return _one_set(hats, degree)
+    return [pair for turn in turns[len(hats)] for pair in _one_set([hats[k] for k in turn], degree)]
+
+
+def _one_set(hats: Sequence[Any], degree: int) -> list[tuple[Any, Any]]:
+    def edge(a: Any, b: Any) -> Callable[[int], Any]:
+        return _family(a * b * 4.0, a - b, a + b)
+
+    def positive(value: Any, bound: Any) -> Any:
+        return value if value is bound else value * 0.4375 + bound * 0.5
+
+    if len(hats) == 1:
+        return [(hats[0], hats[0])]
+    spare = degree - len(hats)
+    a, b, *rest = hats
+    along = edge(a, b)
+    if len(rest) == 0:
+        if spare == 0:
+            return [(a, b)]
+        members = [positive(along(i), along(0)) for i in range(spare)]
+        return [(member, a + b) for member in members] + [(members[-1], a)]
+    if len(rest) == 1:
+        left = {(i,): along(i) for i in range(spare + 1)}
+        right = _family(rest[0], rest[0] * 2.0 - 1.0, 1.0)
+    else:
+        # A tetrahedron as the join of two edges needs far smaller coefficients than as a cone.
+        across = _family(1.0, (a + b) * 2.0 - 1.0, 1.0)
+        pairs = [(i, k) for i in range(spare + 1) for k in range(spare + 1 - i)]
+        left = {(i, k): along(i) * across(k) if k else along(i) for i, k in pairs}  # type: ignore[misc]
+        right = edge(*rest)
+    firsts = {key: positive(value, along(0)) for key, value in left.items()}
+    seconds = [positive(right(j), right(0)) for j in range(spare + 1)]
+    return [(first, seconds[j]) for key, first in firsts.items() for j in range(spare + 1 - sum(key))]
+
+
+def _entities(tdim: int, degree: int) -> list[Slot]:
+    return [slot for slot in slots(tdim) if len(slot) <= degree]
+
+
+@cache
+def feature_circuit(tdim: int, degree: int) -> list[Neuron]:
+    """The features of a cell, as affine functions of the last hidden layer."""
+    if degree == 1:
+        return [hat(k).neuron() for k in range(tdim + 1)]
+    pairs = [
+        (slot, *pair)
+        for slot in _entities(tdim, degree)
+        for pair in _factors([hat(k) for k in slot], degree)
+    ]
+    last = max(max(a.layer, b.layer) for _, a, b in pairs)
+    handed_on = cache(lambda value: value.at(last))
+    return [positive_product(handed_on(a), handed_on(b)).neuron(slot) for slot, a, b in pairs]
+
+
+def _tabulate_features(hats: Floats, degree: int) -> Floats:
+    """``(npoints, nfeatures)``: one entity's features, from ``(nvertices, npoints)`` hats."""
+    if degree == 1:
+        return hats.T
+    return np.stack([a * b for a, b in _factors(list(hats), degree)], axis=1)
+
+
+def _spread(tdim: int, slot: Slot, count: int) -> Floats:
+    """``(tdim + 1, npoints)`` barycentric coordinates of a Chebyshev grid inside an entity."""
+    line = 0.5 + 0.5 * np.cos(np.pi * (np.arange(count) + 0.5) / count)
+    cube = np.array(list(product(line, repeat=len(slot) - 1)))
+    points, rest = np.zeros((tdim + 1, len(cube))), np.ones(len(cube))
+    for k, share in zip(slot[:0:-1], cube.T):
+        points[k], rest = rest * share, rest * (1.0 - share)
+    points[slot[0]] = rest
+    return points
+
+
+def change_of_basis(cell: str, tdim: int, element: Element, degree: int) -> Floats:
+    """``(nfeatures, ndofs)``: the element's basis in the features of at least its degree.
+
+    An entity's rows involve only the DOFs on its closure, so all its cells agree on them.
+    """
+    rows: dict[Slot, Floats] = {}
+    for slot in _entities(tdim, degree):
+        points = _spread(tdim, slot, degree + 1)
+        rest = tabulate(cell, element, points[1:].T)
+        heights = np.abs(rest).max(axis=0)
+        rest[:, heights < 1e-8] = 0.0
+        for lower, block in rows.items():
+            if set(lower) < set(slot):
+                rest -= _tabulate_features(points[list(lower)], degree) @ block
+        # Of all combinations that fit, take the one with the smallest coefficients.
+        U, S, Vt = np.linalg.svd(_tabulate_features(points[list(slot)], degree), False)
+        rank = math.comb(degree - 1, len(slot) - 1)
+        rows[slot] = Vt[:rank].T @ (U[:, :rank].T @ rest / S[:rank, None])
+    return np.concatenate(list(rows.values()))
+
+
+def reordered_dofs(cell: str, element: Element, order: Ints) -> Ints:
+    """``(ncells, ndofs)``: the place of each DOF, had each cell listed its vertices in ``order``."""
+    from scipy.spatial.distance import cdist
+
+    nvertices = order.shape[1]
+    points = np.random.default_rng(0).dirichlet(np.ones(nvertices), 48)
+    orders = np.array(list(permutations(range(nvertices))))
+    moved = np.concatenate([points[:, np.argsort(one)] for one in orders])
+    tables = tabulate(cell, element, moved[:, 1:]).reshape(len(orders), len(points), -1)
+    # Renumbering the vertices only permutes the basis functions, so their values identify them.
+    places = np.array([cdist(tables[0].T, table.T).argmin(axis=1) for table in tables])
+    digits = nvertices ** np.arange(nvertices)[::-1]
+    return places[np.searchsorted(orders @ digits, order @ digits)]

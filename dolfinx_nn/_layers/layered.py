@@ -1,0 +1,224 @@
+"""The feed-forward network as a whole, which takes a batch in pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dolfinx_nn._kernels.simd import LANES, aligned_zeros
+from dolfinx_nn._kernels.sparse import apply_layer
+from dolfinx_nn._kernels.threads import in_chunks
+from dolfinx_nn._layers.modules import ReLU2, SparseLinear
+from dolfinx_nn._network.modes import as_array, is_plain, is_wanted
+from dolfinx_nn._network.points import as_points
+
+TOLERANCE = 1e-3
+"""A dtype is too coarse if the bound on the relative error exceeds this."""
+POWERS: dict[type[nn.Module], int] = {nn.ReLU: 1, ReLU2: 2}
+_NUMBERS_PER_PIECE = 1 << 22
+
+
+class Outputs(NamedTuple):
+    """What the outputs of a :class:`Layered` network mean.
+
+    Attributes:
+        name: The field's name.
+        value_shape: Shape of its value at one point.
+        batch: ``(nfunctions,)`` for a list of Functions, or ``()``.
+        is_complex: Whether each number comes as its real and imaginary parts.
+        components: For a basis: the stored component of each entry of the value. Otherwise empty.
+        growth: How far the relative error may exceed an epsilon: in float64, and in less.
+    """
+
+    name: str
+    value_shape: tuple[int, ...]
+    batch: tuple[int, ...]
+    is_complex: bool
+    components: tuple[int, ...]
+    growth: tuple[float, float]
+
+
+class Layered(nn.Sequential):
+    """Sparse affine layers with ReLU, then with ReLU², then a linear output.
+
+    :func:`to_sequential` and :func:`load` make one. It maps ``(..., gdim)`` points to
+    ``(..., n_outputs)``.
+    """
+
+    owners: Tensor
+
+    def __init__(
+        self, linear: Sequence[SparseLinear], nrelu: int, outputs: Outputs, owners: Any
+    ) -> None:
+        modules: list[nn.Module] = []
+        for i, layer in enumerate(linear[:-1]):
+            modules += [layer.requires_grad_(False), nn.ReLU() if i < nrelu else ReLU2()]
+        super().__init__(*modules, linear[-1])
+        self.outputs, self.nrelu = outputs, nrelu
+        self.name, self.value_shape, self.gdim = outputs.name, outputs.value_shape, self[0].in_features
+        # For a basis: the stored component of each basis function.
+        self.register_buffer("owners", torch.as_tensor(owners), persistent=False)
+        self._bound(linear[-1].values.dtype)
+
+    @property
+    def basis(self) -> bool:
+        """Whether the outputs are the basis functions of a space."""
+        return bool(self.outputs.components)
+
+    @property
+    def linear(self) -> list[SparseLinear]:
+        """The linear layers."""
+        return [module for module in self if isinstance(module, SparseLinear)]
+
+    @property
+    def size(self) -> int:
+        """Number of weights and biases that are not zero."""
+        return sum(layer.size for layer in self.linear)
+
+    @property
+    def depth(self) -> int:
+        """Number of linear layers."""
+        return len(self.linear)
+
+    @property
+    def accuracy(self) -> float:
+        """An estimated bound on the error, relative to the largest coefficient."""
+        return self._bound(self[0].values.dtype)
+
+    def forward(self, x: Any) -> Tensor:
+        """Evaluate all outputs."""
+        points = as_points(x, self.gdim).to(self[0].values)
+        flat, parameters = points.reshape(-1, self.gdim), list(self.parameters())
+        if is_plain(flat, *parameters) and flat.dtype == torch.float64 and self._is_intact():
+            y = _Whole.apply(self, flat, *parameters)
+        elif torch.compiler.is_compiling():
+            y = super().forward(flat)
+        else:
+            y = torch.cat([nn.Sequential.forward(self, piece) for piece in flat.split(self._step())])
+        return y.reshape(*points.shape[:-1], y.shape[-1])
+
+    def field(self, x: Any) -> Tensor:
+        """The outputs in the shape and the kind of number that a :class:`Network` gives.
+
+        For a basis, that is ``(..., ndofs, *value_shape)``.
+        """
+        y, outputs = self(x), self.outputs
+        if self.basis:
+            y = y[..., None] * (self.owners[:, None] == self.owners.new_tensor(outputs.components))
+            return y.reshape(y.shape[:-1] + self.value_shape)
+        leading = y.shape[:-1]
+        if outputs.is_complex:
+            y = torch.complex(y[..., 0::2], y[..., 1::2])
+        y = y.reshape(leading + outputs.batch + self.value_shape)
+        return y.movedim(len(leading), 0) if outputs.batch else y
+
+    @torch.no_grad()
+    def covers(self, x: Any) -> Tensor:
+        """``(...)`` bool: whether the hat functions sum to 1 at each point, as in the domain."""
+        points = as_points(x, self.gdim).to(self[0].values)
+        hats = self[: 2 * self.nrelu]
+        sums = [hats(piece).sum(1) for piece in points.reshape(-1, self.gdim).split(self._step())]
+        slack = 1e-9 + torch.finfo(points.dtype).eps * self.outputs.growth[1]
+        return (torch.cat(sums).reshape(points.shape[:-1]) - 1.0).abs() <= min(slack, 0.25)
+
+    def check_layers(self) -> None:
+        """Refuse layers that were added, removed or exchanged for another kind."""
+        kinds = [type(module) for module in self]
+        expected = [nn.ReLU] * self.nrelu + [ReLU2] * (len(kinds) // 2 - self.nrelu)
+        if kinds[1::2] != expected or kinds[::2] != [SparseLinear] * (len(expected) + 1):
+            raise TypeError("The sequence of layers has been changed, so it cannot be written.")
+
+    def __getitem__(self, index: Any) -> Any:
+        modules = list(self._modules.values())
+        return nn.Sequential(*modules[index]) if isinstance(index, slice) else modules[index]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Layered({self.name!r}, depth={self.depth}, size={self.size:,})",
+            f"{'layer':>5}{'inputs':>12}{'outputs':>12}{'non-zeros':>12}  activation",
+        ]
+        names = [type(m).__name__ for m in self if not isinstance(m, SparseLinear)] + ["none"]
+        for i, (layer, name) in enumerate(zip(self.linear, names), 1):
+            counts = layer.in_features, layer.out_features, layer.size
+            lines.append(f"{i:>5}{''.join(f'{count:>12,}' for count in counts)}  {name}")
+        return "\n".join(lines)
+
+    def _bound(self, dtype: torch.dtype) -> float:
+        bound = torch.finfo(dtype).eps * self.outputs.growth[dtype != torch.float64]
+        if not bound <= TOLERANCE:
+            raise ValueError(
+                f"{dtype} is too coarse for the layers of this mesh and degree: their relative "
+                f"error could reach {bound:.0e}. They need float64; the Network takes any dtype."
+            )
+        return bound
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layered:
+        self._bound(fn(self[0].values.new_empty(0)).dtype)
+        return super()._apply(fn, recurse)
+
+    def _step(self) -> int:
+        """How many points make a piece."""
+        return max(_NUMBERS_PER_PIECE // max(len(layer.rows) for layer in self.linear), 8)
+
+    def _is_intact(self) -> bool:
+        """Whether the kernel does all that calling the modules would."""
+        modules, linear = list(self), self.linear
+        return (
+            modules[::2] == linear
+            and len(modules) % 2 == 1
+            and all(type(module) in POWERS for module in modules[1::2])
+            and all(a.out_features == b.in_features for a, b in zip(linear, linear[1:]))
+            and not any(m._forward_hooks or m._forward_pre_hooks for m in modules)
+        )
+
+
+class _Whole(torch.autograd.Function):
+    """All layers at once. The backward pass computes the neurons again, a piece at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, model: Layered, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.model = model
+        ctx.save_for_backward(x, *parameters)
+        linear, points = model.linear, as_array(x)
+        tables = [[as_array(t) for t in (m.rows, m.columns, m.values, m.bias)] for m in linear]
+        powers = [POWERS[type(module)] for module in list(model)[1::2]] + [0]
+        y = np.empty((len(points), linear[-1].out_features))
+        widest, memory = max(model.gdim, *(layer.out_features for layer in linear)), {}
+
+        def work(worker: int, start: int, stop: int) -> None:
+            if worker not in memory:
+                memory[worker] = aligned_zeros(widest, LANES), aligned_zeros(widest, LANES)
+            for first in range(start * LANES, stop * LANES, LANES):
+                (given, results), piece = memory[worker], points[first : first + LANES]
+                given[: model.gdim, : len(piece)] = piece.T
+                given[: model.gdim, len(piece) :] = 0.0
+                for table, power in zip(tables, powers):
+                    apply_layer(*table, power, given, results)
+                    given, results = results, given
+                y[first : first + LANES] = given[: y.shape[1], : len(piece)].T
+
+        in_chunks(work, -(-len(points) // LANES), max(1, 20_000 // widest))
+        return torch.from_numpy(y)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        model, (x, *parameters) = ctx.model, ctx.saved_tensors
+        again, step = torch.is_grad_enabled(), model._step()
+        given = dict(zip((name for name, _ in model.named_parameters()), parameters))
+        wanted = [k for k in range(1 + len(parameters)) if is_wanted(ctx, k, 1)]
+        totals: dict[int, Tensor] = {}
+        by_x = []
+        with torch.enable_grad():
+            for piece, weights in zip(x.split(step), gradient.split(step)):
+                y = torch.func.functional_call(model[:], given, (piece,))
+                inputs = [(piece, *parameters)[k] for k in wanted]
+                for k, part in zip(wanted, torch.autograd.grad(y, inputs, weights, create_graph=again)):
+                    if k == 0:
+                        by_x.append(part)
+                    else:
+                        totals[k] = totals[k] + part if k in totals else part
+        return None, torch.cat(by_x) if by_x else None, *(totals.get(k + 1) for k in range(len(parameters)))
