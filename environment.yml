@@ -9,6 +9,7 @@ dependencies:
   - mpich>=4
   - mpi4py>=4
   - petsc4py>=3.24
+  - psutil>=5.9
   # Evaluating
   - pytorch-cpu>=2.13,<3
   - numba>=0.61

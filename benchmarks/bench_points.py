@@ -22,7 +22,9 @@ POINTS = 10**6
 def rate(evaluate, x, expected):
     """Million points per second, on as many points as take about half a second; and the error."""
     count = int(min(len(x), max(1000, 0.5 * 1000 / seconds(lambda: evaluate(x[:1000]), 0, 1))))
-    error = np.abs(np.reshape(evaluate(x[:count]), (count, -1)) - expected[:count].reshape(count, -1))
+    error = np.abs(
+        np.reshape(evaluate(x[:count]), (count, -1)) - expected[:count].reshape(count, -1)
+    )
     return count / seconds(lambda: evaluate(x[:count]), 0, 1) / 1e6, float(np.median(error))
 
 

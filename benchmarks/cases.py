@@ -78,7 +78,9 @@ UNEVEN = {
     "Gmsh 3D P2": (lambda: unstructured(3, 0.06), 2, {}),
     "boundary layer P2": (lambda: meshes.box(COMM, "triangle", 200, warp=boundary_layer), 2, {}),
     "thin slab P1": (
-        lambda: meshes.box(COMM, "tetrahedron", (100, 100, 2), warp=lambda x: turned(x * [1, 1, 1e-3])),
+        lambda: meshes.box(
+            COMM, "tetrahedron", (100, 100, 2), warp=lambda x: turned(x * [1, 1, 1e-3])
+        ),
         1,
         {},
     ),

@@ -15,7 +15,9 @@ def dolfinx(u, _=None):
     tree = geometry.bb_tree(msh, msh.topology.dim)
 
     def evaluate(x):
-        cells = geometry.compute_colliding_cells(msh, geometry.compute_collisions_points(tree, x), x)
+        cells = geometry.compute_colliding_cells(
+            msh, geometry.compute_collisions_points(tree, x), x
+        )
         return u.eval(x, cells.array[np.minimum(cells.offsets[:-1], len(cells.array) - 1)])
 
     return evaluate
@@ -24,7 +26,9 @@ def dolfinx(u, _=None):
 def scifem(u, _):
     from scifem import evaluate_function
 
-    return lambda x: evaluate_function(u, x[:, : u.function_space.mesh.geometry.dim], broadcast=False)
+    return lambda x: evaluate_function(
+        u, x[:, : u.function_space.mesh.geometry.dim], broadcast=False
+    )
 
 
 def vtk(u, polynomial):
@@ -110,7 +114,13 @@ def warp(u, polynomial):
     field.dof_values = wp.array(polynomial(nodes.T), dtype=float)
 
     @wf.integrand
-    def probe(s: wf.Sample, domain: wf.Domain, f: wf.Field, x: wp.array(dtype=vector), y: wp.array(dtype=float)):
+    def probe(
+        s: wf.Sample,
+        domain: wf.Domain,
+        f: wf.Field,
+        x: wp.array(dtype=vector),
+        y: wp.array(dtype=float),
+    ):
         y[s.qp_index] = f(wf.lookup(domain, x[s.qp_index]))
 
     def evaluate(points):

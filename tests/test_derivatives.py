@@ -143,7 +143,9 @@ def test_a_probe_that_is_called_again(degree, per_cell):
         y = probe()
         assert distance(y[:-1], values) < 1e-13
         assert y[-1].isnan().all()
-        assert distance(torch.autograd.grad(y[:-1].abs().sum(), net.coefficients)[0], expected) < 1e-12
+        assert (
+            distance(torch.autograd.grad(y[:-1].abs().sum(), net.coefficients)[0], expected) < 1e-12
+        )
 
 
 def test_backward_passes_share_no_freed_graph(case):

@@ -43,7 +43,9 @@ def test_state_dict(u):
 
 @pytest.mark.parametrize(("seed", "variant"), [(1, "unset"), (0, "equispaced")])
 def test_state_dict_of_another_space_is_refused(u, seed, variant):
-    other = fields.random(meshes.box(COMM, "triangle", 3, jitter=0.1, seed=seed), 3, variant=variant)
+    other = fields.random(
+        meshes.box(COMM, "triangle", 3, jitter=0.1, seed=seed), 3, variant=variant
+    )
     net = dnn.to_torch(u)
     with pytest.raises(RuntimeError, match="another mesh, element"):
         net.load_state_dict(dnn.to_torch(other.function_space).state_dict())

@@ -62,7 +62,9 @@ def test_samples_per_cell_reach_a_graded_corner():
 def test_local_facets_are_numbered_as_in_basix(cell):
     kind = basix.CellType[cell]
     vertices = basix.geometry(kind)
-    net = dnn.to_torch(fields.random(meshes.from_arrays(COMM, cell, vertices, [range(len(vertices))]), 1))
+    net = dnn.to_torch(
+        fields.random(meshes.from_arrays(COMM, cell, vertices, [range(len(vertices))]), 1)
+    )
     for k, facet in enumerate(basix.topology(kind)[-2]):
         x, w = net.quadrature(1, facets=[[0, k]])
         assert (w @ x / w.sum()).numpy() == pytest.approx(vertices[facet].mean(axis=0))

@@ -23,7 +23,9 @@ def u():
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_no_point_on_a_facet_is_lost(cell, order, dtype):
     order = 1 if cell == "pyramid" else order
-    msh = meshes.box(COMM, cell, 3, jitter=0.1, order=order, warp=fields.bend, shift=3, shuffle=True)
+    msh = meshes.box(
+        COMM, cell, 3, jitter=0.1, order=order, warp=fields.bend, shift=3, shuffle=True
+    )
     u = fields.random(msh, 1)
     X = basix.create_lattice(msh.basix_cell(), 3, basix.LatticeType.equispaced, True)
     x, _, values, _ = oracle.sample(u, X=X)
@@ -42,7 +44,9 @@ def test_points_next_to_a_facet_get_their_own_cell(cell):
 
 def test_the_facet_rule_ignores_numbering_and_batch():
     def centres(shuffle, points):
-        u = fields.random(meshes.box(COMM, "triangle", 4, shuffle=shuffle), 0, (2,), discontinuous=True)
+        u = fields.random(
+            meshes.box(COMM, "triangle", 4, shuffle=shuffle), 0, (2,), discontinuous=True
+        )
         u.interpolate(lambda x: x[:2])
         return dnn.to_torch(u)(points)
 

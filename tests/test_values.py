@@ -80,7 +80,7 @@ def test_symmetric_tensor_keeps_its_six_entries():
     value = net(x)[0].detach().numpy()
     assert len(np.unique(value)) == 6
     expression = fem.Expression(u, np.zeros((1, 3)))
-    corner = msh.geometry.x[msh.geometry.dofmaps[0][0, 0]]
+    corner = msh.geometry.x[meshes.geometry_dofmap(msh)[0, 0]]
     assert distance(net(corner), expression.eval(msh, np.array([0], np.int32))[0, 0]) < 1e-14
 
 
@@ -172,7 +172,9 @@ def test_tiny_cells_and_scaled_meshes(cell, scale, shift):
 @pytest.mark.parametrize(("scale", "shift"), [(1e-9, 0), (1e9, 0), (1, 1e6)])
 @pytest.mark.parametrize("cell", ["triangle", "hexahedron"])
 def test_curved_cells_at_any_scale_and_offset(cell, scale, shift):
-    u = fields.random(meshes.box(COMM, cell, 2, order=2, warp=fields.bend, scale=scale, shift=shift), 2)
+    u = fields.random(
+        meshes.box(COMM, cell, 2, order=2, warp=fields.bend, scale=scale, shift=shift), 2
+    )
     x, cells, values, _ = oracle.sample(u, 20)
     net = dnn.to_torch(u)
     assert np.array_equal(net.locate(x), cells)
@@ -244,8 +246,8 @@ def test_other_families_are_refused(element, advice):
 @pytest.mark.parametrize(("value", "cause"), [(0.0, "degenerate"), (np.nan, "non-finite")])
 def test_bad_cells_are_named(value, cause):
     u = fields.random(meshes.box(COMM, "triangle", 2), 1)
-    geometry = u.function_space.mesh.geometry
-    geometry.x[geometry.dofmaps[0][0]] = value
+    msh = u.function_space.mesh
+    msh.geometry.x[meshes.geometry_dofmap(msh)[0]] = value
     with pytest.raises(ValueError, match=f"Cell 0 .*{cause}"):
         dnn.to_torch(u)
 

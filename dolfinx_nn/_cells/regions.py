@@ -72,7 +72,12 @@ class Region:
         if wrong.any():
             what = "facet" if on_facets else "cell"
             raise ValueError(f"The mesh has no {what} {members[wrong][0].squeeze().tolist()}.")
-        self._cell, self._element, self._x, self._nodes = mesh.cell, mesh.element, mesh.x, mesh.nodes
+        self._cell, self._element, self._x, self._nodes = (
+            mesh.cell,
+            mesh.element,
+            mesh.x,
+            mesh.nodes,
+        )
         self._parts = [_Part(mesh.cell, np.zeros(cell.tdim), np.eye(cell.tdim), np.unique(members))]
         if on_facets:
             self._parts = [

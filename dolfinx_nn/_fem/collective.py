@@ -93,21 +93,6 @@ def allgather_rows(comm: MPI.Comm, array: ArrayLike, root: int | None = None) ->
     return result
 
 
-def exchange_rows(comm: MPI.Comm, array: ArrayLike, send_counts: ArrayLike) -> NDArray:
-    """Send consecutive runs of rows to each rank in turn. Collective.
-
-    Args:
-        comm: The communicator.
-        array: Shape ``(n, *row_shape)``, sorted by destination. An empty one may have any dtype
-            and row shape.
-        send_counts: Rows for each rank, ``(comm.size,)``, with sum ``n``.
-
-    Returns:
-        The rows received, ``(m, *row_shape)``, sorted by source.
-    """
-    return Route.plan(comm, send_counts).send(_agree(comm, array)[0])
-
-
 class Route(NamedTuple):
     """How many rows go to each rank, and come from each."""
 
@@ -127,7 +112,10 @@ class Route(NamedTuple):
         return Route(self.comm, self.received, self.sent)
 
     def send(self, array: NDArray) -> NDArray:
-        """:func:`exchange_rows`, where all ranks have one dtype and row shape. Collective."""
+        """Send rows that are sorted by destination, and return those received, by source.
+
+        Collective. All ranks must pass the same dtype and row shape.
+        """
         array = np.ascontiguousarray(array)
         result = np.empty((self.received.sum(), *array.shape[1:]), array.dtype)
         with _row_type(array) as row:

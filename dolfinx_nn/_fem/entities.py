@@ -29,7 +29,9 @@ def entities(msh: Any, dim: int, indices: Any) -> Ints:
     with together(msh.comm):
         given = np.asarray(indices, np.int32).ravel()
         if ((given < 0) | (given >= numbers.size_local + numbers.num_ghosts)).any():
-            raise ValueError(f"Not all indices are those of this rank's entities of dimension {dim}.")
+            raise ValueError(
+                f"Not all indices are those of this rank's entities of dimension {dim}."
+            )
     wanted = np.unique(allgather_rows(msh.comm, numbers.local_to_global(given)))
     if dim == tdim:
         return wanted

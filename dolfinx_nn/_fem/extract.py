@@ -199,7 +199,8 @@ def _impose(
         indices, count = bc.dof_indices()
         fixed[indices[:count]] = True
         if coefficients.ndim == 1:
-            values = np.zeros(ndofs, bc._cpp_object.dtype)
+            # The dtype attribute of a DirichletBC raises, but its class names the type.
+            values = np.zeros(ndofs, type(bc._cpp_object).__name__.removeprefix("DirichletBC_"))
             bc.set(values)
             if np.iscomplexobj(values):
                 coefficients = coefficients.astype(np.result_type(coefficients, 1j), copy=False)

@@ -46,7 +46,9 @@ def _check_room(comm: MPI.Comm, part: Partition, receives: bool) -> None:
     per_cell += 8 * mesh.gdim * mesh.nodes.shape[1] * (mesh.nodes.shape[1] > mesh.gdim + 1)
     per_cell += sum(8 * np.prod(block.dofmap.shape[1:]) for block in part.space.blocks)
     per_dof = 2 * c.itemsize * np.prod(c.shape[:-1])
-    need = per_cell * part.cells.total + per_dof * part.dofs.total + 8 * mesh.gdim * part.nodes.total
+    need = (
+        per_cell * part.cells.total + per_dof * part.dofs.total + 8 * mesh.gdim * part.nodes.total
+    )
     machine = comm.Split_type(MPI.COMM_TYPE_SHARED)
     copies = machine.allreduce(int(receives))
     machine.Free()

@@ -88,7 +88,10 @@ def _bind(model: Any, part: Partition, solved: bool) -> tuple[Evaluate, np.ndarr
             raise ValueError(f"The model has {count} basis functions, but the space has {total}.")
         rng = np.random.default_rng(0)
         trial = rng.uniform(0.5, 1.0, (2, total)) * rng.choice([-1, 1], (2, total))
-        given, owned = torch.from_numpy(trial).to(parameter.device), trial[:, first:][:, : dofs.owned]
+        given, owned = (
+            torch.from_numpy(trial).to(parameter.device),
+            trial[:, first:][:, : dofs.owned],
+        )
     elif not solved:
         raise ValueError("To compare a layered network with a space, build it with basis=True.")
 
@@ -213,7 +216,9 @@ class _Comparison:
         retry = np.zeros_like(mask)
         retry[mask] = again
         rows = retry.any(axis=1)
-        _, errors[:, again] = self._errors(evaluate, cells[rows], self._pulled(X, pull), retry[rows])
+        _, errors[:, again] = self._errors(
+            evaluate, cells[rows], self._pulled(X, pull), retry[rows]
+        )
         if not errors.size:
             return Check()
         failed = errors > tolerance

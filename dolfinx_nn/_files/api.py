@@ -64,4 +64,8 @@ def load(path: str | os.PathLike[str], *, comm: Any = None, branch: nn.Module | 
         source = parts.Source(file)
         if kind == "shards":
             source.verify(slice(None))
-        return surrogates.unpack(source, branch) if kind == "surrogate" else networks.unpack(source)
+        if kind == "surrogate":
+            return surrogates.unpack(source, branch)
+        if kind not in ("network", "shards"):
+            raise ValueError(f"{kind!r} is no kind of network")
+        return networks.unpack(source)

@@ -64,7 +64,14 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except FileError:
         raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, SafetensorError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        AttributeError,
+        SafetensorError,
+    ) as error:
         raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 
 
@@ -131,7 +138,9 @@ class File:
         return self._file.get_slice(name)[start:stop]
 
 
-def checked(array: np.ndarray, dtypes: str, shape: tuple[int | None, ...], bound: int | None = None) -> np.ndarray:
+def checked(
+    array: np.ndarray, dtypes: str, shape: tuple[int | None, ...], bound: int | None = None
+) -> np.ndarray:
     """Refuse an array of another dtype or shape, or with an index outside ``range(bound)``."""
     fits = array.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, array.shape))
     if not fits or array.dtype.name not in dtypes.split():
@@ -141,7 +150,9 @@ def checked(array: np.ndarray, dtypes: str, shape: tuple[int | None, ...], bound
     return array
 
 
-def _checksum(text: str, arrays: Iterable[tuple[str, tuple[int, ...], Iterable[np.ndarray]]]) -> str:
+def _checksum(
+    text: str, arrays: Iterable[tuple[str, tuple[int, ...], Iterable[np.ndarray]]]
+) -> str:
     total = zlib.crc32(text.encode())
     for name, shape, pieces in arrays:
         for k, piece in enumerate(pieces):

@@ -10,7 +10,12 @@ from dolfinx_nn._files.networks import sizes
 from dolfinx_nn._layers.layered import Layered, Outputs
 from dolfinx_nn._layers.modules import SparseLinear
 
-_DTYPES = {"rows": "int32", "columns": "int32", "values": "float32 float64", "bias": "float32 float64"}
+_DTYPES = {
+    "rows": "int32",
+    "columns": "int32",
+    "values": "float32 float64",
+    "bias": "float32 float64",
+}
 
 
 def pack(model: Layered) -> tuple[dict[str, Any], Arrays]:
@@ -28,15 +33,23 @@ def unpack(file: File) -> Layered:
     header, linear = file.header, []
     width, depth, nrelu = sizes([header["gdim"], header["depth"], header["nrelu"]])
     for i in range(depth):
-        rows, columns, values, bias = (checked(file.rows(f"{i}.{k}"), kind, (None,)) for k, kind in _DTYPES.items())
+        rows, columns, values, bias = (
+            checked(file.rows(f"{i}.{k}"), kind, (None,)) for k, kind in _DTYPES.items()
+        )
         linear.append(SparseLinear(rows, columns, values, bias, width))
         width = len(bias)
-    shape, batch, components = (sizes(header[key]) for key in ("value_shape", "batch", "components"))
+    shape, batch, components = (
+        sizes(header[key]) for key in ("value_shape", "batch", "components")
+    )
     exact, rounded = map(float, header["growth"])
-    outputs = Outputs(str(header["name"]), shape, batch, bool(header["is_complex"]), components, (exact, rounded))
+    outputs = Outputs(
+        str(header["name"]), shape, batch, bool(header["is_complex"]), components, (exact, rounded)
+    )
     owners = checked(file.rows("owners"), "int32", (width if components else 0,))
     count = len(components) if components else width / math.prod(batch) / (1 + outputs.is_complex)
     dtypes = {parameter.dtype for layer in linear for parameter in layer.parameters()}
-    if not (header["gdim"] <= 3 and nrelu < depth and count == math.prod(shape) and len(dtypes) == 1):
+    if not (
+        header["gdim"] <= 3 and nrelu < depth and count == math.prod(shape) and len(dtypes) == 1
+    ):
         raise ValueError("its header does not fit its arrays")
     return Layered(linear, nrelu, outputs, owners)

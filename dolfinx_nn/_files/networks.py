@@ -74,7 +74,9 @@ def from_rows(
     """Ranges of the cells, nodes and DOFs, in global numbers: a space, coefficients and a mask."""
     header, (_, nnodes, ndofs) = source.header, source.totals
     cell, found = CELLS[header["cell"]], []
-    for i, (degree, continuous) in enumerate(zip(header["degrees"], header["continuous"], strict=True)):
+    for i, (degree, continuous) in enumerate(
+        zip(header["degrees"], header["continuous"], strict=True)
+    ):
         check_degree(header["cell"], operator.index(degree), geometry=i == 0)
         matrix = checked(source.main.rows(f"element.{i}"), "float64", (cell.nmodes(degree),) * 2)
         found.append(Element(degree, matrix, bool(continuous)))
@@ -83,13 +85,25 @@ def from_rows(
         return checked(source.rows(name, parts.CELLS, *cells), "int32 int64", (None, *shape), bound)
 
     x = checked(source.rows("x", parts.NODES, *nodes), "float64", (None, None))
-    mesh = Mesh(header["cell"], x, indices("nodes", (len(found[0].matrix),), nnodes), found[0], float(header["eps"]))
+    mesh = Mesh(
+        header["cell"],
+        x,
+        indices("nodes", (len(found[0].matrix),), nnodes),
+        found[0],
+        float(header["eps"]),
+    )
     blocks = tuple(
         Block(element, indices(f"dofmap.{i}", (None, len(element.matrix)), ndofs))
         for i, element in enumerate(found[1:], 1)
     )
-    shape, components, batch = (sizes(header[key]) for key in ("value_shape", "components", "batch"))
-    c = checked(source.rows("coefficients", parts.DOFS, *dofs), "float32 float64", (None, math.prod(batch), None))
+    shape, components, batch = (
+        sizes(header[key]) for key in ("value_shape", "components", "batch")
+    )
+    c = checked(
+        source.rows("coefficients", parts.DOFS, *dofs),
+        "float32 float64",
+        (None, math.prod(batch), None),
+    )
     stored = range(sum(block.dofmap.shape[1] for block in blocks))
     if not (
         cell.tdim <= mesh.gdim <= 3
@@ -124,7 +138,11 @@ def unpack(source: parts.Source) -> Network:
         table.astype(np.int32, copy=False)
         for table in (space.mesh.nodes, *(block.dofmap for block in space.blocks))
     )
-    space, hints, header = space.rebuilt(space.mesh.x, nodes, dofmaps, space.ndofs), None, source.header
+    space, hints, header = (
+        space.rebuilt(space.mesh.x, nodes, dofmaps, space.ndofs),
+        None,
+        source.header,
+    )
     if header.get("search") == _SEARCH:
         hints = Hints(
             checked(source.main.rows("search.order"), "int32", (None,)),

@@ -42,7 +42,9 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str]) -> None:
         if i + 1 < layers.depth:
             value = graph.node("Relu", value)
             value = value if i < layers.nrelu else graph.node("Mul", value, value)
-    graph.nodes.append(onnx.helper.make_node("Transpose", [graph.node("Gather", value, places)], ["y"]))
+    graph.nodes.append(
+        onnx.helper.make_node("Transpose", [graph.node("Gather", value, places)], ["y"])
+    )
     kind = onnx.helper.np_dtype_to_tensor_dtype(layers[0].bias.numpy(force=True).dtype)
     x, y = (
         onnx.helper.make_tensor_value_info(name, kind, ["n", width])
@@ -91,7 +93,9 @@ def _linear(graph: _Graph, layer: SparseLinear, value: str, places: Ints) -> tup
         own, within = np.flatnonzero(padded == width)[:, None], np.arange(width)
         entries = np.minimum(starts[own] + within, len(rows) - 1)
         weights = values[entries] * (within < lengths[own])
-        terms = graph.node("Mul", graph.node("Gather", value, places[columns[entries]]), weights[..., None])
+        terms = graph.node(
+            "Mul", graph.node("Gather", value, places[columns[entries]]), weights[..., None]
+        )
         groups.append(graph.node("ReduceSum", terms, np.array([1]), keepdims=0))
     order = np.argsort(padded, kind="stable")
     result = graph.node("Add", graph.node("Concat", *groups, axis=0), bias[order, None])

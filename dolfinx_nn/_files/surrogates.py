@@ -24,14 +24,18 @@ def pack(model: Surrogate) -> tuple[dict[str, Any], Arrays]:
     own = type(model.branch) is KernelBranch
     header |= {"kind": "surrogate", "error": model.leave_one_out_error}
     header["branch"] = None if own else type(model.branch).__name__
-    return header, arrays | {name: t.numpy(force=True).reshape(t.shape or 1) for name, t in state.items()}
+    return header, arrays | {
+        name: t.numpy(force=True).reshape(t.shape or 1) for name, t in state.items()
+    }
 
 
 def unpack(source: Source, branch: nn.Module | None) -> Surrogate:
     """The surrogate. A user's own branch gets its weights loaded."""
     file, trunk = source.main, networks.unpack(source)
     mu = checked(file.rows(_DATA[0]), "float32 float64", (None, None))
-    weights = checked(file.rows(_DATA[1]), "float32 float64", (len(mu), len(trunk.coefficients) - 1))
+    weights = checked(
+        file.rows(_DATA[1]), "float32 float64", (len(mu), len(trunk.coefficients) - 1)
+    )
     logarithmic = checked(file.rows(_DATA[2]), "bool", mu.shape[1:])
     if branch is None:
         if file.header["branch"] is not None:

@@ -141,7 +141,9 @@ def _sweep(
     kernel = scatter if transposed else gather
 
     def work(own: Reals, start: int, stop: int) -> None:
-        kernel(program, code, geometry, *block[1:4], cells, X, own, out, workspace(rows), start, stop)
+        kernel(
+            program, code, geometry, *block[1:4], cells, X, own, out, workspace(rows), start, stop
+        )
 
     _in_threads(work, n, grain, coefficients, transposed)
 

@@ -34,7 +34,9 @@ def steepen(x: Floats, cells: Ints, slopes: Floats, facets: Ints, L: Floats) -> 
     tree = build_tree(extents, centres)
     pieces = np.argwhere(np.isin(cells, facets))
     where, stack = np.zeros(3), np.empty(STACK, np.int64)
-    if _steepen(x, cells, slopes, facets, extents, *tree, np.ascontiguousarray(pieces), L, where, stack):
+    if _steepen(
+        x, cells, slopes, facets, extents, *tree, np.ascontiguousarray(pieces), L, where, stack
+    ):
         raise ValueError(
             f"The mesh has a slit of zero width, or overlaps itself, at {tuple(where[: x.shape[1]].tolist())}. "
             "Its fields can jump there, and no ReLU network can. Open the slit slightly, or use "
@@ -54,10 +56,13 @@ def _candidate(number: int, table: Matrix) -> Vector:
 
 @inline
 def _need(
-    table: Matrix, lengths: Vector, hat: Vector, noise: float, width: float
+    table: Matrix, lengths: Vector, hat: Vector, noise: float, width: float, jump: float
 ) -> tuple[float, Vector]:
-    """The least ``L`` for one facet, whose vertices have the coordinates ``table[axis][vertex]``."""
-    most, worst = 0.0, ZERO
+    """The least ``L`` for one facet, whose vertices have the coordinates ``table[axis][vertex]``.
+
+    It is infinite, and comes with the place, if the hat jumps within the rounding ``width``.
+    """
+    most = 0.0
     for number in range(15):
         weights = _candidate(number, table)
         weights = v.scaled(weights, 1.0 / (weights[0] + weights[1] + weights[2]))
@@ -66,9 +71,10 @@ def _need(
         here = v.apply(table, weights)
         excess = 1.0 - v.dot(v.upper(here, ZERO), (1.0, 1.0, 1.0)) - v.dot(hat, weights)
         distance = -v.dot(v.lower(here, ZERO), lengths)
-        if excess > noise and (distance <= width or excess > most * distance):
-            most, worst = excess / distance if distance > width else np.inf, weights
-    return most, worst
+        if distance <= width and excess > noise + jump:
+            return np.inf, weights
+        most = max(most, (excess - noise) / (distance + width))
+    return most, ZERO
 
 
 @jit
@@ -117,7 +123,7 @@ def _steepen(
                 sizes = v.combine((1.0, 1.0, 1.0), v.absolute(corners))
                 noise = 16.0 * EPS * v.dot(v.combine((1.0, 1.0, 1.0), v.absolute(K)), sizes)
                 hat = (1.0 * (a == q), 1.0 * (b == q), 1.0 * (c == q))
-                need, weights = _need(table, lengths, hat, noise, width)
+                need, weights = _need(table, lengths, hat, noise, width, 1e-3 + L[q] * width)
                 if need == np.inf:
                     v.store(where, 0, 3, v.add(origin, v.combine(weights, corners)))
                     return True

@@ -155,7 +155,15 @@ def gather(
                     execute(program, code, table, program.nshared)
                     width = count if in_order else 1
                     for k in range(0, count, width):
-                        put(table, outputs[k], width, results, ids, nentries * count, entry * count + k)
+                        put(
+                            table,
+                            outputs[k],
+                            width,
+                            results,
+                            ids,
+                            nentries * count,
+                            entry * count + k,
+                        )
                     for lane in range(min(LANES, stop - first) if lost else 0):
                         for k in range(count if owners[lane] < 0 else 0):
                             results[first + lane, entry, k] = np.nan
@@ -190,7 +198,15 @@ def scatter(
                 given = weights[member, part]
                 for target in range(len(targets)):
                     entry, component = targets[target, 0], targets[target, 1]
-                    fetch(table, 1 + program.ninputs, count, given, ids, nentries * count, entry * count)
+                    fetch(
+                        table,
+                        1 + program.ninputs,
+                        count,
+                        given,
+                        ids,
+                        nentries * count,
+                        entry * count,
+                    )
                     execute(program, code, table, program.nshared)
                     for mode in range(nmodes):
                         lanes[modal + mode] = lanes[outputs[mode]]

@@ -171,7 +171,11 @@ def invert(
             fetch(table, 1 + tdim + gdim, width, index.maps, owners, width, 0)
             fetch(table, len(table) - 3, gdim, index.frames, owners, 2 << gdim, gdim * gdim)
             for axis in range(gdim):
-                target, origin, scale = table[1 + tdim + axis], table[axis - 3], table[1 + tdim + gdim]
+                target, origin, scale = (
+                    table[1 + tdim + axis],
+                    table[axis - 3],
+                    table[1 + tdim + gdim],
+                )
                 for lane in range(LANES):
                     target[lane] = (target[lane] - origin[lane]) * scale[lane]
             for iteration in range(ITERATIONS + 1):

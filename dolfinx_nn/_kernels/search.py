@@ -112,7 +112,10 @@ def locate(
             return
         reference, program = reference_tables(shape.cell), packed(newton_program, shape)
         if not shape.affine:
-            code, kind = unrolled(len(x), newton_program, shape), _lengths(shape.gdim, part.X.shape[1])
+            code, kind = (
+                unrolled(len(x), newton_program, shape),
+                _lengths(shape.gdim, part.X.shape[1]),
+            )
             space = workspace(height(program) + 3), np.empty(len(points) + 1, np.uint32)
             if invert(index, reference, program, code, kind, points, rounding, part, *space) == 0:
                 return

@@ -43,7 +43,9 @@ def to_sequential(net: Network, *, basis: bool = False) -> Layered:
     (*squares, last), places = copy_to_mesh(feature_circuit(topology.tdim, degree), topology)
     maps = hats + squares
     widths = [net.gdim, *(len(affine.bias) for affine in maps)]
-    features = sparse.csr_array((last.values, last.columns, last.offsets), (len(last.bias), widths[-1]))
+    features = sparse.csr_array(
+        (last.values, last.columns, last.offsets), (len(last.bias), widths[-1])
+    )
     stored, conditioning = [], 0.0
     for block in space.blocks:
         matrix = change_of_basis(space.mesh.cell, topology.tdim, block.element, degree)
@@ -53,7 +55,10 @@ def to_sequential(net: Network, *, basis: bool = False) -> Layered:
         conditioning = max(conditioning, float(np.linalg.norm(matrix)))
 
     c = net.effective().numpy(force=True)
-    growth = 64.0 * conditioning + 16.0 * degree**2 * exact, 16.0 * conditioning + degree**2 * rounded
+    growth = (
+        64.0 * conditioning + 16.0 * degree**2 * exact,
+        16.0 * conditioning + degree**2 * rounded,
+    )
     outputs = Outputs(net.name, space.value_shape, (), False, (), growth)
     owners = np.full(space.ndofs if basis else 0, -1, np.int32)
     if basis:
@@ -65,7 +70,9 @@ def to_sequential(net: Network, *, basis: bool = False) -> Layered:
         outputs = outputs._replace(batch=c.shape[:-1], is_complex=np.iscomplexobj(c))
         maps.append(_field_layer([stored[k] for k in space.components], places, features, c))
     linear = [
-        SparseLinear(np.arange(len(bias), dtype=np.int32).repeat(np.diff(offsets)), *rest, bias, width)
+        SparseLinear(
+            np.arange(len(bias), dtype=np.int32).repeat(np.diff(offsets)), *rest, bias, width
+        )
         for (offsets, *rest, bias), width in zip(maps, widths)
     ]
     return Layered(linear, len(hats), outputs, owners).to(net.coefficients.device)
@@ -83,10 +90,14 @@ def _field_layer(
                 rows.append(weights @ features)
     width = features.shape[1]
     columns = np.tile(np.arange(width, dtype=np.int32), len(rows))
-    return Affine(width * np.arange(len(rows) + 1), columns, np.concatenate(rows), np.zeros(len(rows)))
+    return Affine(
+        width * np.arange(len(rows) + 1), columns, np.concatenate(rows), np.zeros(len(rows))
+    )
 
 
-def _basis_layer(stored: list[tuple[Floats, Ints]], places: Ints, features: Any, ndofs: int) -> Affine:
+def _basis_layer(
+    stored: list[tuple[Floats, Ints]], places: Ints, features: Any, ndofs: int
+) -> Affine:
     # Of the cells that share a feature, one is enough to give its weights.
     chosen = np.empty(features.shape[0], np.int64)
     chosen[places] = np.arange(places.size).reshape(places.shape)
@@ -94,7 +105,9 @@ def _basis_layer(stored: list[tuple[Floats, Ints]], places: Ints, features: Any,
     weights = sparse.csr_array((ndofs, len(chosen)))
     for matrix, dofs in stored:
         own = sparse.csr_array(matrix)[local].tocoo()
-        weights += sparse.csr_array((own.data, (dofs[cells[own.row], own.col], own.row)), weights.shape)
+        weights += sparse.csr_array(
+            (own.data, (dofs[cells[own.row], own.col], own.row)), weights.shape
+        )
     product = weights @ features
     return Affine(product.indptr, product.indices, product.data, np.zeros(ndofs))
 
@@ -107,14 +120,18 @@ def _check(net: Network, basis: bool) -> int:
     advice = " The Network itself is exact; for layers, interpolate into continuous Lagrange "
     advice += "elements on straight simplices."
     if not all(block.element.continuous for block in space.blocks):
-        raise ValueError("ReLU networks are continuous, so none equals a discontinuous field." + advice)
+        raise ValueError(
+            "ReLU networks are continuous, so none equals a discontinuous field." + advice
+        )
     if not net.affine:
         raise ValueError(
             "ReLU and ReLU² networks are piecewise polynomial, so none equals a field on curved or "
             "distorted cells." + advice
         )
     if not cell.simplex or cell.tdim != mesh.gdim:
-        raise ValueError(f"Layers for {mesh.cell} cells in {mesh.gdim}D are not supported." + advice)
+        raise ValueError(
+            f"Layers for {mesh.cell} cells in {mesh.gdim}D are not supported." + advice
+        )
     if mesh.ncells == 0:
         raise ValueError("The mesh has no cells, so there is nothing to write out.")
     if degree > MAX_DEGREE[cell.tdim]:

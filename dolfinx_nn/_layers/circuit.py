@@ -67,7 +67,9 @@ class Value:
 
     def __mul__(self, other: Value | float) -> Value:
         if not isinstance(other, Value):
-            return Value(self.layer, {n: w * other for n, w in self.terms.items()}, self.bias * other)
+            return Value(
+                self.layer, {n: w * other for n, w in self.terms.items()}, self.bias * other
+            )
         a, b = self.at(other.layer), other.at(self.layer)
         if self is other:
             return (a._shifted() + (a * -1.0)._shifted()) * 0.5 - _SHIFT**2
@@ -86,7 +88,9 @@ class Value:
     def neuron(self, slot: Slot = ()) -> Neuron:
         """The neuron with this input, by default on the smallest entity that it depends on."""
         slot = slot or tuple(sorted({k for n in self.terms for k in n.slot}))
-        terms = [(Neuron(n.recipe, tuple(map(slot.index, n.slot))), w) for n, w in self.terms.items()]
+        terms = [
+            (Neuron(n.recipe, tuple(map(slot.index, n.slot))), w) for n, w in self.terms.items()
+        ]
         return Neuron(_recipe(tuple(terms), self.bias), slot)
 
     def _shifted(self) -> Value:

@@ -89,7 +89,9 @@ def _one_set(hats: Sequence[Any], degree: int) -> list[tuple[Any, Any]]:
         right = edge(*rest)
     firsts = {key: positive(value, along(0)) for key, value in left.items()}
     seconds = [positive(right(j), right(0)) for j in range(spare + 1)]
-    return [(first, seconds[j]) for key, first in firsts.items() for j in range(spare + 1 - sum(key))]
+    return [
+        (first, seconds[j]) for key, first in firsts.items() for j in range(spare + 1 - sum(key))
+    ]
 
 
 def _entities(tdim: int, degree: int) -> list[Slot]:

@@ -63,7 +63,11 @@ def hat_layers(topology: Topology) -> tuple[list[Affine], float, float]:
     columns = columns + 2 * nvertices * np.arange(ncells)[:, None, None]
     pieces = from_table(columns.reshape(-1, nvertices), weights.reshape(-1, nvertices))
     rounded = (-weights[..., 1:] * (noise + spread)[:, others]).max()
-    return [offsets, coordinates, pieces, *_maxima(cells.ravel())], float(noise.max()), float(rounded)
+    return (
+        [offsets, coordinates, pieces, *_maxima(cells.ravel())],
+        float(noise.max()),
+        float(rounded),
+    )
 
 
 def _maxima(groups: Ints) -> list[Affine]:

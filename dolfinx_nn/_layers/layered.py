@@ -59,9 +59,13 @@ class Layered(nn.Sequential):
             modules += [layer.requires_grad_(False), nn.ReLU() if i < nrelu else ReLU2()]
         super().__init__(*modules, linear[-1])
         self.outputs, self.nrelu = outputs, nrelu
-        self.name, self.value_shape, self.gdim = outputs.name, outputs.value_shape, self[0].in_features
+        self.name, self.value_shape, self.gdim = (
+            outputs.name,
+            outputs.value_shape,
+            self[0].in_features,
+        )
         # For a basis: the stored component of each basis function.
-        self.register_buffer("owners", torch.as_tensor(owners), persistent=False)
+        self.register_buffer("owners", torch.tensor(owners), persistent=False)
         self._bound(linear[-1].values.dtype)
 
     @property
@@ -98,7 +102,9 @@ class Layered(nn.Sequential):
         elif torch.compiler.is_compiling():
             y = super().forward(flat)
         else:
-            y = torch.cat([nn.Sequential.forward(self, piece) for piece in flat.split(self._step())])
+            y = torch.cat(
+                [nn.Sequential.forward(self, piece) for piece in flat.split(self._step())]
+            )
         return y.reshape(*points.shape[:-1], y.shape[-1])
 
     def field(self, x: Any) -> Tensor:
@@ -216,9 +222,15 @@ class _Whole(torch.autograd.Function):
             for piece, weights in zip(x.split(step), gradient.split(step)):
                 y = torch.func.functional_call(model[:], given, (piece,))
                 inputs = [(piece, *parameters)[k] for k in wanted]
-                for k, part in zip(wanted, torch.autograd.grad(y, inputs, weights, create_graph=again)):
+                for k, part in zip(
+                    wanted, torch.autograd.grad(y, inputs, weights, create_graph=again)
+                ):
                     if k == 0:
                         by_x.append(part)
                     else:
                         totals[k] = totals[k] + part if k in totals else part
-        return None, torch.cat(by_x) if by_x else None, *(totals.get(k + 1) for k in range(len(parameters)))
+        return (
+            None,
+            torch.cat(by_x) if by_x else None,
+            *(totals.get(k + 1) for k in range(len(parameters))),
+        )

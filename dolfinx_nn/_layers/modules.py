@@ -57,7 +57,9 @@ class SparseLinear(nn.Module):
         """``(out_features, in_features)``: a copy of the matrix, as a sparse COO tensor."""
         indices = torch.stack([self.rows, self.columns]).long()
         shape = self.out_features, self.in_features
-        return torch.sparse_coo_tensor(indices, self.values, shape, check_invariants=False).coalesce()
+        return torch.sparse_coo_tensor(
+            indices, self.values, shape, check_invariants=False
+        ).coalesce()
 
     @property
     def size(self) -> int:

@@ -45,9 +45,13 @@ def as_points(x: Any, gdim: int) -> Tensor:
             hint = " Add the last axis with x[..., None]."
         raise ValueError(f"Points must have shape (..., {gdim}), not {tuple(points.shape)}.{hint}")
     message = f"The mesh lies in {gdim}D, so a point's further coordinates must be zero."
-    padding = points[..., gdim:]
-    if torch.compiler.is_compiling():
-        torch._assert_async((padding == 0).all(), message)
-    elif torch.func.debug_unwrap(padding.ne(0)).any():
-        raise ValueError(message)
+    require(points[..., gdim:] == 0, message)
     return points[..., :gdim]
+
+
+def require(conditions: Tensor, message: str) -> None:
+    """Raise a ``ValueError`` unless all conditions hold, in a way that suits any transform."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(conditions.all(), message)
+    elif not torch.func.debug_unwrap(conditions).all():
+        raise ValueError(message)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from dolfinx_nn._fem.collective import allgather_rows, exchange_rows, together
+from dolfinx_nn._fem.collective import Route, allgather_rows, together
 
 COMM = MPI.COMM_WORLD
 LAST = COMM.size - 1
@@ -54,7 +54,7 @@ def test_allgather_rows(row_shape, dtype, root):
 def test_no_rank_has_rows():
     empty = np.empty((0, 3), np.int32)
     np.testing.assert_array_equal(allgather_rows(COMM, empty), empty, strict=True)
-    np.testing.assert_array_equal(exchange_rows(COMM, empty, [0] * COMM.size), empty, strict=True)
+    np.testing.assert_array_equal(Route.plan(COMM, [0] * COMM.size).send(empty), empty, strict=True)
 
 
 @pytest.mark.skipif(COMM.size == 1, reason="needs two ranks")
@@ -63,15 +63,11 @@ def test_different_layouts_are_refused():
         allgather_rows(COMM, np.zeros((2, 1 + COMM.rank)))
 
 
-@pytest.mark.parametrize("known", [False, True])
-def test_exchange_rows(known):
+def test_route():
     ranks = np.arange(COMM.size)
     counts = np.outer((ranks + 1) % 2, ranks + 2)
     rows = np.array([(a, b, k) for a in ranks for b in ranks for k in range(counts[a, b])])
-    result = exchange_rows(
-        COMM,
-        rows[rows[:, 0] == COMM.rank],
-        counts[COMM.rank],
-        counts[:, COMM.rank] if known else None,
-    )
+    route, own = Route.plan(COMM, counts[COMM.rank]), rows[rows[:, 0] == COMM.rank]
+    result = route.send(own)
     np.testing.assert_array_equal(result, rows[rows[:, 1] == COMM.rank], strict=True)
+    np.testing.assert_array_equal(route.reverse().send(result), own, strict=True)

@@ -106,6 +106,23 @@ def fichera(comm, n=1, jitter=0.0, *, seed=0, **options):
     return _notched(comm, "tetrahedron", (1, 1, 1), n, jitter, seed, options)
 
 
+def arrays(msh):
+    """The nodes ``(n, gdim)`` and cells of a mesh on one rank."""
+    return msh.geometry.x[:, : msh.geometry.dim].copy(), geometry_dofmap(msh).copy()
+
+
+def geometry_dofmap(msh):
+    """The nodes of each cell, in DOLFINx 0.10 too."""
+    return msh.geometry.dofmaps[0] if hasattr(msh.geometry, "dofmaps") else msh.geometry.dofmap
+
+
+def merged(*parts):
+    """Join pairs of nodes and cells. Nodes at the same place become one, and unused ones go."""
+    corners = np.concatenate([x[cells] for x, cells in parts]) + 0.0
+    x, cells = np.unique(corners.reshape(-1, corners.shape[2]), axis=0, return_inverse=True)
+    return x, cells.reshape(corners.shape[:2])
+
+
 def _notched(comm, cell_name, notch, n, jitter, seed, options):
     cubes = np.indices((2 * n,) * len(notch)).reshape(len(notch), -1).T - n
     x, cells = _fill(cell_name, cubes[((cubes + 0.5) * notch < 0).any(axis=1)])

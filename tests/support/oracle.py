@@ -8,6 +8,8 @@ from typing import NamedTuple
 import basix
 import numpy as np
 
+from support.meshes import geometry_dofmap
+
 
 class Sample(NamedTuple):
     """Points with their cells, and the function there, in double precision."""
@@ -74,7 +76,7 @@ def exact_on_simplices(u, x, cells):
 
 
 def _nodes(msh, cells):
-    return msh.geometry.x[msh.geometry.dofmaps[0][cells], : msh.geometry.dim].astype(np.float64)
+    return msh.geometry.x[geometry_dofmap(msh)[cells], : msh.geometry.dim].astype(np.float64)
 
 
 def _tabulate(ufl_element, X):

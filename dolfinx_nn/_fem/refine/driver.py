@@ -11,6 +11,7 @@ from dolfinx.mesh import GhostMode, Mesh, MeshTags, create_cell_partitioner, cre
 from numpy.typing import ArrayLike, NDArray
 
 from dolfinx_nn._fem.collective import together
+from dolfinx_nn._fem.extract import geometry_dofmap
 from dolfinx_nn._fem.refine.routing import Nodes
 from dolfinx_nn._fem.refine.subdivision import Cells, Patches, grade, separate, uncut
 from dolfinx_nn._fem.refine.tags import carry, check_tags
@@ -75,7 +76,7 @@ def refine_geometric(
     index_map = msh.geometry.index_map()
     numbers = np.concatenate([np.arange(*index_map.local_range), index_map.ghosts])
     x = msh.geometry.x[:, :gdim].astype(np.float64)
-    coarse = msh.geometry.dofmaps[0][: msh.topology.index_map(tdim).size_local]
+    coarse = geometry_dofmap(msh)[: msh.topology.index_map(tdim).size_local]
     singular = find_singular(msh, rows)[coarse]
     touched = singular.any(axis=1) & (layers > 0)
     cut, kept = np.flatnonzero(touched), np.flatnonzero(~touched)
@@ -94,7 +95,8 @@ def refine_geometric(
 
 
 def _check_mesh(msh: Mesh) -> None:
-    cmaps, tdim = msh.geometry.cmaps, msh.topology.dim
+    geometry, tdim = msh.geometry, msh.topology.dim
+    cmaps = geometry.cmaps if hasattr(geometry, "cmaps") else [geometry.cmap]
     name = msh.topology.cell_name() if len(cmaps) == 1 else "mixed"
     if name not in ("interval", "triangle", "tetrahedron"):
         raise ValueError(
@@ -106,7 +108,7 @@ def _check_mesh(msh: Mesh) -> None:
         )
     if not np.isfinite(msh.geometry.x).all():
         raise ValueError("Cannot refine a mesh whose coordinates are not all finite.")
-    vertices, nodes = msh.topology.connectivity(tdim, 0).array, msh.geometry.dofmaps[0].ravel()
+    vertices, nodes = msh.topology.connectivity(tdim, 0).array, geometry_dofmap(msh).ravel()
     node_of_vertex = np.empty(vertices.max(initial=0) + 1, nodes.dtype)
     node_of_vertex[vertices] = nodes
     if (node_of_vertex[vertices] != nodes).any():

@@ -4,34 +4,32 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from dolfinx_nn._fem.collective import exchange_rows
+from dolfinx_nn._fem.collective import Route
 
 
-class Route:
+class Errand:
     """Carries each row to its own rank, and one answer per row back. Collective."""
 
     def __init__(self, comm: MPI.Comm, ranks: NDArray) -> None:
-        self._comm = comm
         self._order = np.argsort(ranks, kind="stable")
-        self._sent = np.bincount(ranks, minlength=comm.size).tolist()
-        self._received = comm.alltoall(self._sent)
+        self._route = Route.plan(comm, np.bincount(ranks, minlength=comm.size))
 
     def send(self, rows: NDArray) -> NDArray:
         """Return the rows that arrive here."""
-        return exchange_rows(self._comm, rows[self._order], self._sent, self._received)
+        return self._route.send(rows[self._order])
 
     def answer(self, rows: NDArray) -> NDArray:
         """Answer the rows that arrived, and return the answers to those that were sent."""
-        answers = exchange_rows(self._comm, rows, self._received, self._sent)
+        answers = self._route.reverse().send(rows)
         result = np.empty_like(answers)
         result[self._order] = answers
         return result
 
 
-def route_to_rows(comm: MPI.Comm, table: NDArray, indices: NDArray) -> tuple[Route, NDArray]:
+def route_to_rows(comm: MPI.Comm, table: NDArray, indices: NDArray) -> tuple[Errand, NDArray]:
     """Return the route to these global rows, and the local rows asked for here. Collective."""
     starts = np.cumsum([0, *comm.allgather(len(table))])
-    route = Route(comm, np.searchsorted(starts, indices, side="right") - 1)
+    route = Errand(comm, np.searchsorted(starts, indices, side="right") - 1)
     return route, route.send(indices) - starts[comm.rank]
 
 
@@ -61,7 +59,7 @@ class Nodes:
         Returns:
             The numbers of the new nodes, ``(n, k)``.
         """
-        route = Route(self._comm, ends.sum(axis=1) % self._comm.size)
+        route = Errand(self._comm, ends.sum(axis=1) % self._comm.size)
         ends, x = route.send(ends), route.send(x)
         order = np.lexsort(ends.T)
         fresh = np.diff(ends[order], axis=0, prepend=-1).any(axis=1)

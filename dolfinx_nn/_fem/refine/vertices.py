@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
 from dolfinx_nn._fem.collective import allgather_rows, together
+from dolfinx_nn._fem.extract import geometry_dofmap
 from dolfinx_nn._fem.refine.subdivision import Patches
 
 # The thinnest cell is at least this many roundings of its coordinates thick.
@@ -38,7 +39,7 @@ def find_singular(msh: Mesh, rows: NDArray) -> NDArray:
     A point stands for its nearest vertex if the gap is rounding, or is negligible beside the edges
     there. Vertices that coincide, as on the two sides of a slit, are all taken.
     """
-    comm, x, cells = msh.comm, msh.geometry.x, msh.geometry.dofmaps[0]
+    comm, x, cells = msh.comm, msh.geometry.x, geometry_dofmap(msh)
     rows = np.unique(allgather_rows(comm, np.unique(rows, axis=0)), axis=0)
     points, eps = rows[:, :3], float(np.finfo(x.dtype).eps)
     tree = KDTree(x, balanced_tree=False, compact_nodes=False)

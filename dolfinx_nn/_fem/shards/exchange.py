@@ -30,6 +30,25 @@ class _Send(torch.autograd.Function):
         return _Send.apply(gradient, ctx.route.reverse()), None
 
 
+def replicated(comm: MPI.Comm, tensor: Tensor) -> Tensor:
+    """Mark a tensor that all ranks hold alike: each gets the sum of all ranks' gradients."""
+    return tensor if comm.size == 1 else _Replicated.apply(tensor, comm)
+
+
+class _Replicated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, comm: MPI.Comm) -> Tensor:
+        ctx.comm = comm
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.numpy(force=True).copy()
+        ctx.comm.Allreduce(MPI.IN_PLACE, total)
+        return torch.from_numpy(total), None
+
+
 class Halo:
     """Fetches ghost entries from their owners. Making one is collective."""
 

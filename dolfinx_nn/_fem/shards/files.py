@@ -29,7 +29,10 @@ def save_shard(shard: Shard, path: Path) -> None:
             rows = networks.to_rows(part.numbered(np.int64), part.coefficients, part.fixed)
             header = networks.describe(shard) | {"kind": "part"}
             checksum = container.write(folder / parts.name(comm.rank), header, rows)
-        own = {"checksum": checksum, "counts": [n.owned for n in (part.cells, part.nodes, part.dofs)]}
+        own = {
+            "checksum": checksum,
+            "counts": [n.owned for n in (part.cells, part.nodes, part.dofs)],
+        }
         listed = comm.gather(own)
         with together(comm):
             if listed is not None:

@@ -36,20 +36,26 @@ class ShardProbe(Probe):
             points = as_points(x, shard.gdim)
             _check_plain(points)
         self._shape, points = points.shape[:-1], points.reshape(-1, shard.gdim)
-        agreed = np.array([precision(shard.prepared, points.dtype) * bool(len(points)), points.requires_grad])
+        agreed = np.array(
+            [precision(shard.prepared, points.dtype) * bool(len(points)), points.requires_grad]
+        )
         comm.Allreduce(MPI.IN_PLACE, agreed, MPI.MAX)
         points = points.double()
         if agreed[1] and not points.requires_grad:
             points = points.detach().requires_grad_()
         legs, lost = shard.router.assign(as_array(points), agreed[0], outside == "nearest")
         if outside != "nan" and any_rank(comm, len(lost)):
-            counts, totals, examples = zip(*comm.allgather((len(lost), len(points), points[lost[:1]].tolist())))
+            counts, totals, examples = zip(
+                *comm.allgather((len(lost), len(points), points[lost[:1]].tolist()))
+            )
             raise outside_error(sum(counts), sum(totals), sum(examples, [])[0], outside)
         self._legs = []
         for own, route, found in legs:
             arrived = points if len(legs) == 1 else points.index_select(0, torch.from_numpy(own))
             site = Site(found, bool((found.states != INSIDE).any()))
-            self._legs.append((route, Probe(shard, send(route, arrived) if route else arrived, outside, site)))
+            self._legs.append(
+                (route, Probe(shard, send(route, arrived) if route else arrived, outside, site))
+            )
         self._lost = points[lost]
         self._order = None
         if len(legs) > 1:
@@ -98,7 +104,9 @@ class ShardProbe(Probe):
         extremes = np.array([layout, -layout])
         comm.Allreduce(MPI.IN_PLACE, extremes, MPI.MAX)
         if extremes.sum():
-            raise ValueError("The ranks' coefficients differ in their dtype or their leading shape.")
+            raise ValueError(
+                "The ranks' coefficients differ in their dtype or their leading shape."
+            )
         return c
 
     def _collect(self, answer: Callable[[Probe], Tensor], axis: int, filler: Tensor) -> Tensor:

@@ -47,7 +47,10 @@ class Router:
         found, unsettled = locate(*self._mesh, x, eps, False, quick=True)
         own, left = np.arange(len(x)), np.empty(0, np.int64)
         if unsettled:
-            own, left = np.flatnonzero(found.states == INSIDE), np.flatnonzero(found.states != INSIDE)
+            own, left = (
+                np.flatnonzero(found.states == INSIDE),
+                np.flatnonzero(found.states != INSIDE),
+            )
             found = _select(found, own)
         legs = [Leg(own, None, found)]
         for widened in (False, True)[: 1 + nearest]:

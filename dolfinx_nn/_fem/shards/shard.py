@@ -55,7 +55,9 @@ class Shard(Network):
         c = self.halo.complete(self.effective())
         fixed = None if self.fixed is None else self.halo.complete(self.fixed)
         name = f"{self.name} (part {self.comm.rank} of {self.comm.size})"
-        return Network(copy.deepcopy(self.prepared), c, name=name, outside=self.outside, fixed=fixed)
+        return Network(
+            copy.deepcopy(self.prepared), c, name=name, outside=self.outside, fixed=fixed
+        )
 
     def gather(self, root: int | None = None) -> Network | None:
         """A copy of the whole network: on all ranks, or on ``root`` and None elsewhere. Collective.

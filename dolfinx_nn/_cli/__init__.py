@@ -1,0 +1,1 @@
+"""The ``dolfinx-nn`` command."""

@@ -1,0 +1,1 @@
+"""Models that start at a finite element solution, and their training."""

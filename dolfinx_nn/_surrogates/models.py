@@ -1,0 +1,39 @@
+"""Call a user's model as a field."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dolfinx_nn._layers.layered import Layered
+
+Model = Callable[[Tensor], Any]
+
+
+def as_field(model: Model, x: Tensor, value_shape: tuple[int, ...]) -> Tensor:
+    """``(n, *value_shape)``: a model at ``(n, gdim)`` points, whatever its dtype and device.
+
+    Raises:
+        ValueError: If it gives another number of values.
+    """
+    y = torch.as_tensor(model.field(x) if isinstance(model, Layered) else model(_for(model, x)))
+    if y.shape[:1] != x.shape[:1] or math.prod(y.shape[1:]) != math.prod(value_shape):
+        raise ValueError(
+            f"For points of shape {tuple(x.shape)}, the model must give values of shape "
+            f"{(len(x), *value_shape)}, but gives {tuple(y.shape)}."
+        )
+    return y.reshape(x.shape[:1] + value_shape).to(x.device)
+
+
+def _for(model: Model, x: Tensor) -> Tensor:
+    """The points as a module takes them. Rounding would cost a network its small cells."""
+    parameter = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    if parameter is None:
+        return x
+    assert isinstance(model, nn.Module)
+    exact = any(hasattr(module, "prepared") for module in model.modules())
+    return x.to(parameter.device, x.dtype if exact else parameter.dtype.to_real())
