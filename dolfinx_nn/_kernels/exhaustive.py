@@ -12,7 +12,7 @@ from dolfinx_nn._kernels.closest import closest_affine, closest_bent
 from dolfinx_nn._kernels.frames import vertex_edges
 from dolfinx_nn._kernels.jit import device, inline, jit
 from dolfinx_nn._kernels.newton import bent_claim, negligible, output
-from dolfinx_nn._kernels.ownership import HELD, below_apex, claim, worst_facet
+from dolfinx_nn._kernels.ownership import DIRECTION, HELD, below_apex, claim, worst_facet
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, Index, Located, Reference
 from dolfinx_nn._kernels.tree import allowance, box_distance, cell_box, next_leaf
 from dolfinx_nn._kernels.vectors import Vector
@@ -60,6 +60,15 @@ def ask(
 
 
 @inline
+def _preference(index: Index, cell: int, x: Vector) -> float:
+    """A trifle that decides between equal claims, as along a straight boundary, by geometry."""
+    inward = v.ZERO
+    for node in index.nodes[cell]:
+        inward = v.add(inward, v.subtract(v.load(index.x[node], 0, index.x.shape[1]), x))
+    return 1e-9 * v.dot(inward, DIRECTION) / (v.norm(inward) + 1e-300)
+
+
+@inline
 def search(
     index: Index,
     reference: Reference,
@@ -95,7 +104,7 @@ def search(
             if not distance <= reach + allowed:
                 continue
             inside = distance <= allowed
-            strength = strength if inside else -np.inf
+            strength = strength + _preference(index, cell, x) if inside else -np.inf
             if strength > strongest or (strength == strongest and distance < shortest):
                 strongest, shortest, owner, X = strength, distance, cell, here
                 # On a surface, face 0 is the closest one to a point above the cell.

@@ -101,6 +101,8 @@ def locate(
         Where the points lie, and whether any of them may be other than ``INSIDE``.
     """
     found = _allocate(shape, len(x))
+    if len(index.grids) == 0:
+        found.cells.fill(-1)
     rounding = relative_rounding(shape, eps)
     settled = []
 
