@@ -29,4 +29,6 @@ def optional(module: str, package: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"This needs {package}: run `pip install {package}`.") from error
+        raise ModuleNotFoundError(
+            f"This needs {package}: run `pip install '{package}'`."
+        ) from error

@@ -114,6 +114,30 @@ def search(
     return state, owner, below_apex(X, reference.apex), score
 
 
+@inline
+def settle_point(
+    p: int,
+    values: Floats,
+    stack: Ints,
+    index: Index,
+    reference: Reference,
+    program: Program,
+    points: Floats,
+    rounding: float,
+    nearest: bool,
+    found: Located,
+) -> float:
+    """Search for a point, if the quick search left it ``OUTSIDE``, and return its score."""
+    if found.states[p] != OUTSIDE:
+        return np.inf
+    x = v.load(points[p], 0, points.shape[1])
+    found.states[p], found.cells[p], X, score = search(
+        index, reference, program, values, stack, x, rounding, nearest
+    )
+    v.store(found.X[p], 0, found.X.shape[1], X)
+    return score
+
+
 @jit
 def settle(
     index: Index,
@@ -127,13 +151,10 @@ def settle(
     values: Floats,
     stack: Ints,
 ) -> None:
-    """Search for each point that the quick search left ``OUTSIDE``. ``scores`` may be empty."""
+    """:func:`settle_point` for all points. ``scores`` may be empty."""
     for p in range(len(points)):
-        if found.states[p] == OUTSIDE:
-            x = v.load(points[p], 0, points.shape[1])
-            found.states[p], found.cells[p], X, score = search(
-                index, reference, program, values, stack, x, rounding, nearest
-            )
-            v.store(found.X[p], 0, found.X.shape[1], X)
-            if len(scores):
-                scores[p] = score
+        score = settle_point(
+            p, values, stack, index, reference, program, points, rounding, nearest, found
+        )
+        if len(scores):
+            scores[p] = score

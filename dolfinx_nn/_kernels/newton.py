@@ -83,6 +83,7 @@ def bent_claim(
 @inline
 def conclude(
     index: Index,
+    links: Ints,
     reference: Reference,
     program: Program,
     values: Any,
@@ -98,7 +99,7 @@ def conclude(
     X = v.add(X, change)
     strength, facet = bent_claim(program, values, reference.planes, X, gdim, tdim)
     if strength <= 0.0:
-        ahead = neighbour(index.frames.view(np.int32), cell, facet, gdim)
+        ahead = neighbour(links, cell, facet, gdim)
         if ahead < 0:
             return OUTSIDE, cell, X
         X = in_frame(index.frames[ahead], x, gdim)[0]
@@ -152,6 +153,7 @@ def invert(
     cells, X, states = found
     gdim, tdim, width = len(kind[0]), len(kind[1]), index.maps.shape[1]
     table, ids, owners = carve(scratch)
+    links = index.frames.view(np.int32)
     active = inside = 0
     for p in range(len(points)):
         queue[active] = p
@@ -186,7 +188,7 @@ def invert(
                 p, values = ids[lane], table[:, lane]
                 x = v.load(points[p], 0, gdim)
                 state, cells[p], here = conclude(
-                    index, reference, program, values, x, owners[lane], rounding, gdim, tdim
+                    index, links, reference, program, values, x, owners[lane], rounding, gdim, tdim
                 )
                 v.store(X[p], 0, tdim, here)
                 states[p] = INSIDE if state == INSIDE else OUTSIDE

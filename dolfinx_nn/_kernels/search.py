@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -94,7 +93,7 @@ def locate(
         x: The points.
         eps: Machine epsilon of the points or of the mesh, whichever is coarser.
         nearest: Whether a finite point outside gets the closest point of the mesh.
-        scores: ``(n,)``, for the scores of the points that the exhaustive search settles.
+        scores: ``(n,)``, for the scores of the exhaustive search. A clear hit keeps infinity.
         quick: Skip that search, and leave all doubtful points ``OUTSIDE``.
 
     Returns:
@@ -116,7 +115,7 @@ def locate(
         if not shape.affine:
             code, kind = (
                 unrolled(len(x), newton_program, shape),
-                _lengths(shape.gdim, part.X.shape[1]),
+                constants(shape)[:2],
             )
             space = workspace(height(program) + 3), np.empty(len(points) + 1, np.uint32)
             if invert(index, reference, program, code, kind, points, rounding, part, *space) == 0:
@@ -137,19 +136,19 @@ def _allocate(shape: Shape, n: int) -> Located:
 
 
 @cache
-def _constants(shape: Shape) -> tuple[Floats, bool, Any]:
-    cell, reference = CELLS[shape.cell], reference_tables(shape.cell)
+def constants(shape: Shape) -> tuple[tuple[int, ...], ...]:
+    """Tuples whose lengths compiled code takes as constants.
+
+    They are ``gdim``, ``tdim``, and whether all cells are affine simplices of full dimension.
+    """
+    cell = CELLS[shape.cell]
     plain = shape.affine and cell.simplex and cell.tdim == shape.gdim
-    return reference.planes, reference.apex, _lengths(shape.gdim, plain)
-
-
-def _lengths(first: int, second: int) -> tuple[tuple[int, ...], ...]:
-    """Two numbers as the lengths of tuples, which makes them constants of compiled code."""
-    return (0,) * first, (0,) * second
+    return (0,) * shape.gdim, (0,) * cell.tdim, (0,) * plain
 
 
 def _walk(
     index: Index, shape: Shape, x: Floats, rounding: float, found: Located, steps: int = STEPS
 ) -> int:
-    tables = index.frames, index.bend, index.grids, index.seeds
-    return walk(*tables, *_constants(shape), x, rounding, steps, *found, np.empty(BLOCK, np.uint32))
+    reference, kind = reference_tables(shape.cell), constants(shape)[::2]
+    tables = index.frames, index.bend, index.grids, index.seeds, reference.planes, reference.apex
+    return walk(*tables, kind, x, rounding, steps, *found, np.empty(BLOCK, np.uint32))

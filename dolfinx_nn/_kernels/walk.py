@@ -28,10 +28,9 @@ def bin_of(grid: Floats, x: Vector, gdim: int) -> int:
     """The bin of one grid that is closest to a point. Even NaN gets a valid one."""
     position = 0.0
     for axis in range(gdim):
-        t = np.floor((x[axis] - grid[axis]) * grid[3 + axis])
-        last = grid[6 + axis] - 1.0
+        t, last = (x[axis] - grid[axis]) * grid[3 + axis], grid[6 + axis] - 1.0
         t = t if t > 0.0 else 0.0
-        position = position * grid[6 + axis] + (t if t < last else last)
+        position = position * grid[6 + axis] + np.int64(t if t < last else last)
     return np.int64(position + grid[9])
 
 

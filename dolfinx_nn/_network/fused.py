@@ -20,7 +20,7 @@ from torch import Tensor
 
 from dolfinx_nn._cells.programs import partials
 from dolfinx_nn._kernels.evaluate import evaluate
-from dolfinx_nn._network import tensors
+from dolfinx_nn._network import modes, tensors
 from dolfinx_nn._network.chain import contract
 from dolfinx_nn._network.modes import as_array, is_plain, is_wanted
 from dolfinx_nn._network.prepared import Prepared
@@ -38,13 +38,13 @@ def derivatives(prepared: Prepared, site: Site, order: int, x: Tensor, c: Tensor
 
 def transposed(prepared: Prepared, site: Site, order: int, x: Tensor, weights: Tensor) -> Tensor:
     """The transpose of :func:`derivatives` as a map of the coefficients."""
-    if not _applies(prepared, site, order, x, weights):
+    if modes.on_gpu(x) or not _applies(prepared, site, order, x, weights):
         return tensors.transposed(prepared, site, order, x, weights)
     return _Transposed.apply(x, weights, (prepared, site, order))
 
 
 def _applies(prepared: Prepared, site: Site, order: int, x: Tensor, other: Tensor) -> bool:
-    if not (is_plain(x, other) and prepared.is_intact()):
+    if not (is_plain(x, other, cuda=modes.on_gpu(x)) and prepared.is_intact()):
         return False
     # The kernels do not differentiate the projection onto the mesh.
     return not (site.projected and (order > 0 or (x.requires_grad and torch.is_grad_enabled())))
@@ -60,10 +60,15 @@ def _sweep(
 
 
 def _evaluate(prepared: Prepared, site: Site, order: int, c: Tensor) -> Tensor:
-    values = as_array(c)
     entries, count = len(prepared.space.components), len(partials(prepared.shape.gdim, order))
-    out = np.empty((len(values), values.shape[2], len(site.found.cells), entries, count))
-    _sweep(prepared, site, order, values, out, False)
+    shape = c.shape[0], c.shape[2], len(site.found.cells), entries, count
+    if modes.on_gpu(c):
+        results = c.new_empty(shape, dtype=torch.float64)
+        geometry = prepared.frames if prepared.shape.affine else prepared.maps
+        for plan in prepared.device_plans():
+            modes.gpu().evaluate(geometry, prepared.shape, plan, order, *site.found[:2], c, results)
+        return results
+    _sweep(prepared, site, order, as_array(c), out := np.empty(shape), False)
     return torch.from_numpy(out)
 
 

@@ -9,11 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from dolfinx_nn._lazy import optional
+
 _TYPES = (Tensor, nn.Parameter)
 
 
-def is_plain(*tensors: Tensor) -> bool:
-    """Whether the compiled kernels may read these tensors.
+def on_gpu(tensor: Tensor) -> bool:
+    """Whether a tensor is one for the CUDA kernels."""
+    return tensor.is_cuda
+
+
+def gpu() -> Any:
+    """The module of the CUDA kernels."""
+    return optional("dolfinx_nn._kernels.cuda", "numba-cuda[cu12]")
+
+
+def is_plain(*tensors: Tensor, cuda: bool = False) -> bool:
+    """Whether the compiled kernels may read these tensors: those of the CPU, or of CUDA.
 
     They know eager reverse mode only. Anywhere else a custom autograd function can lose a
     derivative without a word, or be recorded as a constant.
@@ -27,7 +39,9 @@ def is_plain(*tensors: Tensor) -> bool:
     ):
         return False
     for tensor in tensors:
-        if type(tensor) not in _TYPES or not tensor.is_cpu or not torch._C._has_storage(tensor):
+        if type(tensor) not in _TYPES or not torch._C._has_storage(tensor):
+            return False
+        if on_gpu(tensor) != cuda or not (cuda or tensor.is_cpu):
             return False
     return True
 

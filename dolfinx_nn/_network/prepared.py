@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dolfinx_nn._cells.programs import Shape, field_program, newton_program
 from dolfinx_nn._cells.reference import CELLS
-from dolfinx_nn._kernels.evaluate import plan
+from dolfinx_nn._kernels.evaluate import Plan, plan
 from dolfinx_nn._kernels.search import build_index, with_maps
 from dolfinx_nn._kernels.tables import Index
 from dolfinx_nn._space import Space
@@ -60,6 +60,15 @@ class Prepared(nn.Module):
         """The buffers that make up the :class:`Index`."""
         return [getattr(self, name) for name in _TABLES]
 
+    def device_plans(self) -> list[Plan]:
+        """The plans, with tensors on the buffers' device for arrays."""
+        if not self._device_plans:
+            self._device_plans = [
+                Plan(own.degree, *(torch.from_numpy(array).to(self.device) for array in own[1:4]))
+                for own in self.plans
+            ]
+        return self._device_plans
+
     def is_intact(self) -> bool:
         """Whether the buffers are still ours, and not those of a ``functional_call``."""
         return self._buffers["frames"] is self._placed[0]
@@ -77,6 +86,7 @@ class Prepared(nn.Module):
                 table = table if array.size else table.new_empty(array.shape)
                 self.register_buffer(name, table, persistent=False)
         self._placed, self.device = [self.frames], self.frames.device
+        self._device_plans: list[Plan] = []
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Prepared:
         device = fn(self.frames.new_empty(0)).device

@@ -13,7 +13,7 @@ from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._kernels.evaluate import Plan
 from dolfinx_nn._kernels.search import locate
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, Index, Located
-from dolfinx_nn._network.modes import is_plain
+from dolfinx_nn._network import modes
 from dolfinx_nn._network.prepared import Prepared
 
 CHOICES = ("raise", "nan", "nearest")
@@ -42,7 +42,7 @@ def precision(prepared: Prepared, dtype: torch.dtype) -> float:
 def search(prepared: Prepared, x: Tensor, outside: str) -> Site:
     """Search for ``(n, gdim)`` points, and treat those outside the mesh as ``outside`` says."""
     eps = precision(prepared, x.dtype)
-    if is_plain(x) and prepared.is_intact():
+    if modes.is_plain(x) and prepared.is_intact():
         return _search(prepared.index, prepared.shape, x, eps, outside)
     cell, _, degree, affine = prepared.shape
     tables = prepared.tables()
@@ -64,11 +64,14 @@ def outside_error(count: int, total: int, example: list[float], outside: str) ->
 def _search(index: Index, shape: Shape, x: Tensor, eps: float, outside: str) -> Site:
     points = np.ascontiguousarray(x.numpy(force=True), np.float64)
     found, unsettled = locate(index, shape, points, eps, outside == "nearest")
-    if unsettled and outside != "nan":
-        lost = found.states == OUTSIDE
-        if lost.any():
-            raise outside_error(int(lost.sum()), len(x), points[lost.argmax()].tolist(), outside)
+    if unsettled:
+        _refuse_lost(found, points, outside)
     return Site(found, unsettled and outside == "nearest" and bool((found.states != INSIDE).any()))
+
+
+def _refuse_lost(found: Located, x: Any, outside: str) -> None:
+    if outside != "nan" and (lost := found.states == OUTSIDE).any():
+        raise outside_error(int(lost.sum()), len(x), x[lost][0].tolist(), outside)
 
 
 _library = torch.library.Library("dolfinx_nn", "FRAGMENT")
@@ -81,8 +84,12 @@ _library.define(
 def _run(
     x: Tensor, tables: list[Tensor], cell: str, degree: int, affine: bool, eps: float, outside: str
 ) -> tuple[Tensor, ...]:
-    index = Index(*(np.ascontiguousarray(table.numpy(force=True)) for table in tables))
-    site = _search(index, Shape(cell, x.shape[1], degree, affine), x, eps, outside)
+    shape = Shape(cell, x.shape[1], degree, affine)
+    if modes.on_gpu(x):
+        found = modes.gpu().locate(tables, shape, x, eps, outside == "nearest")
+        _refuse_lost(found, x, outside)
+        return tuple(found)
+    site = _search(Index(*map(modes.as_array, tables)), shape, x, eps, outside)
     return tuple(torch.from_numpy(array).to(x.device) for array in site.found)
 
 
