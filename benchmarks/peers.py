@@ -7,6 +7,7 @@ for a field that it cannot represent.
 
 import basix
 import numpy as np
+from cases import meshes
 from dolfinx import fem, geometry, plot
 
 
@@ -75,7 +76,7 @@ def vtk(u, polynomial):
 
 def _simplices(u):
     msh = u.function_space.mesh
-    x, cells = msh.geometry.x[:, : msh.geometry.dim], msh.geometry.dofmaps[0].copy()
+    x, cells = meshes.arrays(msh)
     flipped = np.linalg.det(x[cells[:, 1:]] - x[cells[:, :1]]) < 0
     cells[flipped, :2] = cells[flipped, 1::-1]
     return np.ascontiguousarray(x), cells, u.function_space.ufl_element().degree

@@ -181,7 +181,8 @@ class _Comparison:
         places = np.arange(first.size).reshape(first.shape)
         chosen = np.empty(self.c.shape[1], np.int64)
         chosen[first] = places
-        return self._sweep(evaluate, np.asarray(e.points), chosen[first] == places)
+        once = (chosen[first] == places) & (first < self.part.dofs.owned)
+        return self._sweep(evaluate, np.asarray(e.points), once)
 
     def inside(self, evaluate: Evaluate) -> list[Check]:
         """Compare inside the cells, where a wrong basis shows."""

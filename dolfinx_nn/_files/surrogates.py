@@ -20,7 +20,8 @@ def pack(model: Surrogate) -> tuple[dict[str, Any], Arrays]:
     """The header and the arrays."""
     header, arrays = networks.pack(model.trunk)
     state = {f"branch.{name}": tensor for name, tensor in model.branch.state_dict().items()}
-    state |= {name: getattr(model, name) for name in _DATA}
+    data = model.snapshot_parameters, model.snapshot_weights, model.scaling.logarithmic
+    state |= dict(zip(_DATA, data))
     own = type(model.branch) is KernelBranch
     header |= {"kind": "surrogate", "error": model.leave_one_out_error}
     header["branch"] = None if own else type(model.branch).__name__
@@ -37,6 +38,8 @@ def unpack(source: Source, branch: nn.Module | None) -> Surrogate:
         file.rows(_DATA[1]), "float32 float64", (len(mu), len(trunk.coefficients) - 1)
     )
     logarithmic = checked(file.rows(_DATA[2]), "bool", mu.shape[1:])
+    if not (len(mu) and trunk.coefficients.ndim == 2):
+        raise ValueError("it has no snapshots or no modes")
     if branch is None:
         if file.header["branch"] is not None:
             raise FileError(

@@ -9,24 +9,43 @@ import torch
 from scipy.linalg import LinAlgError, cholesky, solve_triangular
 from torch import Tensor, nn
 
+from dolfinx_nn._network.points import require
 from dolfinx_nn._space import Floats
 
 _POWERS = (0.5, 4.0, 64.0)
 
 
-def scale(mu: Tensor, seen: Tensor, logarithmic: Tensor) -> Tensor:
-    """Map parameters so that those ``seen`` fill ``[-1, 1]``, some by way of their logarithm."""
-    mu, seen = (
-        torch.where(logarithmic, torch.where(logarithmic, t, 1.0).log(), t) for t in (mu, seen)
-    )
-    low, high = seen.amin(0), seen.amax(0)
-    return (2.0 * mu - (low + high)) / torch.where(high > low, high - low, 1.0)
+class Scaling(nn.Module):
+    """Maps parameters so that those ``seen`` fill ``[-1, 1]``, some by way of their logarithm."""
+
+    logarithmic: Tensor
+    factor: Tensor
+    shift: Tensor
+
+    def __init__(self, seen: Tensor, logarithmic: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("logarithmic", logarithmic)
+        low, high = self._warp(seen).aminmax(dim=0)
+        self.register_buffer("factor", 2.0 / torch.where(high > low, high - low, 2.0))
+        self.register_buffer("shift", -0.5 * (low + high) * self.factor)
+
+    def forward(self, mu: Tensor) -> Tensor:
+        """Scale ``(m, nparameters)`` parameters."""
+        return torch.addcmul(self.shift, self._warp(mu), self.factor)
+
+    def _warp(self, mu: Tensor) -> Tensor:
+        arguments = mu.where(self.logarithmic, 1.0)
+        message = (
+            "A parameter that is scaled by its logarithm must be positive, as in the snapshots."
+        )
+        require(arguments > 0, message)
+        return arguments.log().where(self.logarithmic, mu)
 
 
 def _kernel(a: Tensor, b: Tensor, lengths: Tensor, power: Tensor | float) -> Tensor:
     """The rational quadratic kernel: an inverse multiquadric for power 1/2, a Gaussian for large."""
-    squares = ((a.unsqueeze(-2) - b) / lengths).square().sum(-1)
-    return torch.exp(-power * torch.log1p(squares / power))
+    offsets = (a.unsqueeze(-2) - b) / lengths
+    return torch.exp(-power * torch.log1p(torch.linalg.vecdot(offsets, offsets) / power))
 
 
 class KernelBranch(nn.Module):
@@ -84,7 +103,7 @@ def fit_branch(
     seen, count = torch.from_numpy(mu), mu.shape[1]
 
     def attempt(choice: Floats) -> _Trial | None:
-        z = scale(seen, seen, torch.from_numpy(choice[:count] > 0))
+        z = Scaling(seen, torch.from_numpy(choice[:count] > 0))(seen)
         K = _kernel(z, z, torch.from_numpy(np.exp(choice[count:-1])), choice[-1]).numpy()
         try:
             factor = cholesky(K, check_finite=False)
@@ -132,7 +151,7 @@ def fit_branch(
     logarithmic, unit = torch.from_numpy(best[:count] > 0), np.abs(weights).max(axis=0)
     # Each mode's weights are of size 1, so that one learning rate suits them all.
     state = {
-        "centres": scale(seen, seen, logarithmic),
+        "centres": Scaling(seen, logarithmic)(seen),
         "lengths": np.exp(best[count:-1]),
         "power": best[-1],
     }

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from dolfinx_nn._lazy import fetch
 from dolfinx_nn._network.network import Network
-from dolfinx_nn._network.points import as_tensor, require
-from dolfinx_nn._surrogates.branch import scale
+from dolfinx_nn._network.points import as_tensor
+from dolfinx_nn._surrogates.branch import Scaling
 
 
 class Surrogate(nn.Module):
@@ -29,7 +29,6 @@ class Surrogate(nn.Module):
 
     snapshot_parameters: Tensor
     snapshot_weights: Tensor
-    logarithmic: Tensor
 
     def __init__(
         self,
@@ -44,7 +43,7 @@ class Surrogate(nn.Module):
         self.trunk, self.branch = trunk.requires_grad_(False), branch
         self.register_buffer("snapshot_parameters", torch.as_tensor(mu))
         self.register_buffer("snapshot_weights", torch.as_tensor(weights))
-        self.register_buffer("logarithmic", torch.as_tensor(logarithmic))
+        self.scaling = Scaling(self.snapshot_parameters, torch.as_tensor(logarithmic))
         self.leave_one_out_error = error
 
     @classmethod
@@ -76,7 +75,7 @@ class Surrogate(nn.Module):
     @property
     def rank(self) -> int:
         """Number of modes."""
-        return len(self.trunk.coefficients) - 1
+        return self.snapshot_weights.shape[1]
 
     def scaled(self, mu: Any) -> Tensor:
         """``(m, nparameters)``: parameters as the branch gets them, the snapshots' in [-1, 1]."""
@@ -85,11 +84,7 @@ class Surrogate(nn.Module):
         given = given[:, None] if given.ndim == 1 == seen.shape[1] else given
         if given.shape[1:] != seen.shape[1:]:
             raise ValueError(f"mu must have shape (m, {seen.shape[1]}), not {tuple(given.shape)}.")
-        message = (
-            "A parameter that is scaled by its logarithm must be positive, as in the snapshots."
-        )
-        require(~(self.logarithmic & (given <= 0)), message)
-        return scale(given, seen, self.logarithmic)
+        return self.scaling(given)
 
     def weights(self, mu: Any) -> Tensor:
         """``(m, rank)``: the weights of the modes."""
@@ -123,4 +118,5 @@ class Surrogate(nn.Module):
         return f"rank={self.rank}, leave_one_out_error={self.leave_one_out_error:.1e}"
 
     def _combine(self, mu: Any, modes: Tensor) -> Tensor:
-        return modes[0] + torch.tensordot(self.weights(mu).to(modes.dtype), modes[1:], 1)
+        flat, w = modes.unsqueeze(-1).flatten(1), self.weights(mu).to(modes.dtype)
+        return torch.addmm(flat[0], w, flat[1:]).reshape(w.shape[:1] + modes.shape[1:])

@@ -1,0 +1,154 @@
+"""What it costs to make, check, store and start a network. One thread."""
+
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import cases
+import numpy as np
+import scipy.sparse
+import torch
+from cases import COMM, fields, meshes
+from dolfinx import geometry, mesh
+from timing import seconds, table
+
+import dolfinx_nn as dnn
+
+
+def once(work):
+    return seconds(work, 0, 1)
+
+
+def peak(work):
+    """The most memory that a call holds at one time, in MB."""
+    tracemalloc.start()
+    work()
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return most / 1e6
+
+
+def stages(name, msh, degree, path):
+    u = fields.random(msh, degree)
+    net = dnn.to_torch(u)
+    x, _ = net.sample(10**6)
+    calls = [
+        lambda: geometry.bb_tree(msh, msh.topology.dim),
+        lambda: dnn.to_torch(u),
+        lambda: dnn.verify(net, u),
+        lambda: dnn.save(net, path),
+        lambda: dnn.load(path)(x[:1000]),
+    ]
+    costs = 1e3 * seconds(lambda: net(x)), peak(calls[1])
+    return name, f"{net.space.mesh.ncells:,}", *costs, *(1e3 * once(call) for call in calls)
+
+
+def scaling(path):
+    row = table(
+        *("Case", "Cells", "`net(x)`, ns per point", "`to_torch`, peak MB", "`bb_tree`, ms"),
+        *("`to_torch`, ms", "`verify`, ms", "`save`, ms", "`load` and a call, ms"),
+    )
+    for n in (4, 41, 129, 408, 913):
+        row(*stages("2D P2", meshes.lshape(COMM, n, 0.15), 2, path))
+    for n in (6, 13, 29, 49):
+        row(*stages("3D P1", meshes.fichera(COMM, n, 0.15), 1, path))
+
+
+def refinement():
+    row = table(
+        "Coarse cells", "`refine_geometric`, 10 layers, ms", "`dolfinx.mesh.refine` once, ms"
+    )
+    for msh in (meshes.lshape(COMM, 4), meshes.lshape(COMM, 129), meshes.fichera(COMM, 13)):
+        msh.topology.create_entities(1)
+        edges = mesh.locate_entities(msh, 1, lambda x, m=msh: np.abs(x).max(axis=0) < 0.26)
+        ours = once(lambda m=msh: dnn.refine_geometric(m, np.zeros(3), 10))
+        count = f"{msh.topology.index_map(msh.topology.dim).size_local:,} in {msh.topology.dim}D"
+        row(count, 1e3 * ours, 1e3 * once(lambda m=msh, e=edges: mesh.refine(m, e)))
+
+
+def with_scipy(layers):
+    weights = [layer.weight.detach() for layer in layers.linear]
+    matrices = [scipy.sparse.csr_array((w.values(), tuple(w.indices())), w.shape) for w in weights]
+
+    def forward(x):
+        y = x.T
+        for i, (matrix, layer) in enumerate(zip(matrices, layers.linear)):
+            y = matrix @ y
+            y += layer.bias.detach().numpy()[:, None]
+            if i + 1 < len(matrices):
+                np.maximum(y, 0, out=y)
+                if i >= layers.nrelu:
+                    y *= y
+        return y
+
+    return lambda x: np.hstack([forward(x[k : k + 32]) for k in range(0, len(x), 32)])
+
+
+def layered():
+    row = table(
+        "Case", "DOFs", "Non-zeros per DOF", "`to_sequential`, ms", "1,000 points, ms", "SciPy, ms"
+    )
+    spaces = [(meshes.lshape, 2, 4), (meshes.lshape, 65, 2), (meshes.lshape, 16, 8)]
+    for make, n, degree in [*spaces, (meshes.fichera, 12, 2), (meshes.fichera, 4, 6)]:
+        net = dnn.to_torch(fields.random(make(COMM, n, 0.15), degree))
+        layers, x = dnn.to_sequential(net), net.sample(1000)[0]
+        theirs = with_scipy(layers)
+        assert np.allclose(theirs(x[:8].numpy()), net(x[:8]).detach(), atol=1e-10)
+        calls = (
+            lambda n=net: dnn.to_sequential(n),
+            lambda f=layers, x=x: f(x),
+            lambda f=theirs, x=x: f(x.numpy()),
+        )
+        ndofs = len(net.coefficients)
+        row(
+            f"{net.gdim}D P{degree}",
+            f"{ndofs:,}",
+            layers.size / ndofs,
+            *(1e3 * once(c) for c in calls),
+        )
+
+
+def commands(path):
+    net = dnn.to_torch(cases.field("2D P3"))
+    dnn.save(net, path)
+    x = net.sample(10**6)[0].numpy()
+    np.save(path.with_name("x.npy"), x)
+    np.savetxt(path.with_name("x.csv"), x, "%.17g", ",")
+    row = table("Process", "Seconds")
+    for name, *arguments in [
+        ("`import torch`", "-c", "import torch"),
+        (
+            "import, `load`, first call",
+            "-c",
+            f"import dolfinx_nn; dolfinx_nn.load('{path}')([0, 0.5])",
+        ),
+        ("`dolfinx-nn info`", "-m", "dolfinx_nn", "info", path),
+        (
+            "`dolfinx-nn eval`, a million points, .npy",
+            "-m",
+            "dolfinx_nn",
+            "eval",
+            path,
+            "x.npy",
+            "-o",
+            "y.npy",
+        ),
+        ("the same in CSV", "-m", "dolfinx_nn", "eval", path, "x.csv", "-o", "y.csv"),
+    ]:
+        options = {"cwd": path.parent, "check": True, "capture_output": True}
+        row(
+            name,
+            seconds(lambda a=arguments, o=options: subprocess.run([sys.executable, *a], **o), 3),
+        )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "u.safetensors")
+        parts = {"scaling": lambda: scaling(file), "refinement": refinement, "layered": layered}
+        parts["commands"] = lambda: commands(file)
+        for part in sys.argv[1:] or parts:
+            parts[part]()

@@ -1,0 +1,69 @@
+"""Stokes flow past a cylinder on curved cells: a whole Taylor-Hood Function as one network."""
+
+import basix.ufl
+import gmsh
+import numpy as np
+import torch
+import ufl
+from common import DIRECT, QUICK, paint, panels, save
+from dolfinx import fem, mesh
+from dolfinx.fem.petsc import LinearProblem
+from dolfinx.io.gmsh import model_to_mesh
+from mpi4py import MPI
+
+import dolfinx_nn as dnn
+
+# A channel of 2 by 1 with a hole of radius 0.15, in quadratic triangles.
+gmsh.initialize(interruptible=False)
+gmsh.option.setNumber("General.Terminal", 0)
+occ = gmsh.model.occ
+occ.cut([(2, occ.addRectangle(0, 0, 0, 2, 1))], [(2, occ.addDisk(0.7, 0.45, 0, 0.15, 0.15))])
+occ.synchronize()
+gmsh.model.addPhysicalGroup(2, [tag for _, tag in gmsh.model.getEntities(2)])
+gmsh.option.setNumber("Mesh.MeshSizeMax", 0.15 if QUICK else 0.06)
+gmsh.model.mesh.generate(2)
+gmsh.model.mesh.setOrder(2)
+msh = model_to_mesh(gmsh.model, MPI.COMM_WORLD, 0, gdim=2).mesh
+gmsh.finalize()
+
+velocity = basix.ufl.element("Lagrange", "triangle", 2, shape=(2,))
+W = fem.functionspace(
+    msh, basix.ufl.mixed_element([velocity, basix.ufl.element("Lagrange", "triangle", 1)])
+)
+V = fem.functionspace(msh, velocity)
+inflow = fem.Function(V)
+inflow.interpolate(lambda x: np.array([6 * x[1] * (1 - x[1]) * (x[0] < 1e-9), 0 * x[0]]))
+walls = mesh.locate_entities_boundary(
+    msh, 1, lambda x: (x[0] < 2 - 1e-9) | (x[1] * (1 - x[1]) < 1e-9)
+)
+bc = fem.dirichletbc(inflow, fem.locate_dofs_topological((W.sub(0), V), 1, walls), W.sub(0))
+(u, p), (v, q) = ufl.TrialFunctions(W), ufl.TestFunctions(W)
+a = (ufl.inner(ufl.grad(u), ufl.grad(v)) - p * ufl.div(v) - q * ufl.div(u)) * ufl.dx
+L = fem.Constant(msh, 0.0) * q * ufl.dx
+wh = LinearProblem(a, L, bcs=[bc], petsc_options_prefix="stokes_", petsc_options=DIRECT).solve()
+
+# The network gives (u_x, u_y, p).
+net = dnn.to_torch(wh, outside="nearest").requires_grad_(False)
+report = dnn.verify(net, wh)
+assert report.ok
+cylinder = mesh.locate_entities_boundary(msh, 1, lambda x: np.hypot(x[0] - 0.7, x[1] - 0.45) < 0.16)
+cylinder = dnn.entities(msh, 1, cylinder)
+
+if msh.comm.rank == 0:
+    print(f"{net}\n{report}")
+    x, w = net.quadrature(4, facets=cylinder)
+    normal = (x - torch.tensor([0.7, 0.45])) / 0.15
+    traction = (net.grad(x)[:, :2] @ normal[:, :, None])[..., 0] - net(x)[:, 2:] * normal
+    print(f"circumference {w.sum():.5f} (exact {0.3 * np.pi:.5f}), drag {w @ traction[:, 0]:.2f}")
+    assert abs(w.sum() - 0.3 * np.pi) < 1e-3
+
+    # Follow particles by the midpoint rule.
+    paths = [torch.column_stack([torch.zeros(25), torch.linspace(0.02, 0.98, 25)]).double()]
+    for _ in range(600):
+        middle = paths[-1] + 0.005 * net(paths[-1])[:, :2]
+        paths.append((paths[-1] + 0.01 * net(middle)[:, :2]).clamp(max=2))
+    figure, (left, right) = panels(2, height=2.2)
+    paint(left, net, "speed and particle paths", lambda x: net(x)[:, :2].norm(dim=1))
+    left.plot(*torch.stack(paths).permute(2, 0, 1), color="white", linewidth=0.5)
+    paint(right, net, "pressure", lambda x: net(x)[:, 2])
+    save(figure, "stokes")
