@@ -13,7 +13,7 @@ dependencies:
   # Evaluating
   - pytorch-cpu>=2.13,<3
   - numba>=0.61
-  - numpy>=2,<3
+  - numpy>=2,<2.5  # numba-cuda 0.30 does not start with 2.5
   - scipy>=1.13
   - safetensors>=0.4
   - tqdm>=4.60
@@ -24,17 +24,20 @@ dependencies:
   - scifem>=0.21
   - io4dolfinx>=1.4
   - matplotlib-base>=3.9
-  - pandas>=2
   # Checks
   - pytest>=8
   - pytest-timeout>=2.3
   - hypothesis>=6
   - ruff=0.16
   - mypy=1.20
+  - sphinx>=8
+  - myst-parser>=4
+  - furo
   - pip
   - setuptools>=77
   - pip:
       # conda-forge's onnxruntime would hold PyTorch back at 2.10.
       - onnx>=1.17
       - onnxruntime>=1.20
+      - numba-cuda[cu13]>=0.30,<0.31
       - import-linter>=2.5,<3

@@ -90,7 +90,7 @@ def layered():
     row = table(
         "Case", "DOFs", "Non-zeros per DOF", "`to_sequential`, ms", "1,000 points, ms", "SciPy, ms"
     )
-    spaces = [(meshes.lshape, 2, 4), (meshes.lshape, 65, 2), (meshes.lshape, 16, 8)]
+    spaces = [(meshes.lshape, 2, 4), (meshes.lshape, 91, 2), (meshes.lshape, 23, 8)]
     for make, n, degree in [*spaces, (meshes.fichera, 12, 2), (meshes.fichera, 4, 6)]:
         net = dnn.to_torch(fields.random(make(COMM, n, 0.15), degree))
         layers, x = dnn.to_sequential(net), net.sample(1000)[0]

@@ -87,12 +87,16 @@ def compare(eps, own):
     warm = [train(copy.deepcopy(fitted), eps, truth, steps, lr) for lr in rates]
     cold = [train(Pinn(), eps, truth, warm_up + steps, lr) for lr in rates]
     warm, cold = (min(runs, key=lambda history: history[-1]) for runs in (warm, cold))
-    print(f"ε = {eps}: relative L2 error {warm[-1]:.1e} started by fit, {cold[-1]:.1e} at random")
+    for step, a, b in (
+        (warm_up, warm[0], cold[warm_up // 10]),
+        (warm_up + steps, warm[-1], cold[-1]),
+    ):
+        print(f"ε = {eps}, step {step}: relative L2 error {a:.1e} by fit, {b:.1e} at random")
     own.semilogy(10 * np.arange(len(cold)), cold, label="started at random")
     own.semilogy(warm_up + 10 * np.arange(len(warm)), warm, label="started by fit")
     own.set(xlabel="step", title=f"PINN for ε = {eps}: relative $L^2$ error")
     own.legend()
-    return warm[-1] / cold[-1]
+    return warm[0] / cold[warm_up // 10]
 
 
 compare(0.5, axes[0])

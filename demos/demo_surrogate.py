@@ -112,7 +112,7 @@ rows = itertools.cycle(unseen)
 fast = min(timeit.repeat(lambda: query(next(rows)[None]), number=1, repeat=50))
 slow = min(timeit.repeat(lambda: solve(next(rows)).eval(padded, cells), number=1, repeat=10))
 print(
-    f"query {1e6 * fast:.0f} µs; solve and eval {1e3 * slow:.1f} ms, {slow / fast:.0f} times as long"
+    f"query {1e6 * fast:.0f} µs; solve and eval {1e3 * slow:.1f} ms, {slow / fast:.0f} times that"
 )
 
 figure, axes = panels(3)

@@ -5,6 +5,7 @@ Everything else is derived from it. Nobody writes to its arrays, so records shar
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,7 +96,7 @@ class Space:
     value_shape: tuple[int, ...]
     components: tuple[int, ...]
 
-    def rebuilt(self, x: Floats, nodes: Ints, dofmaps: list[Ints], ndofs: int) -> Space:
+    def rebuilt(self, x: Floats, nodes: Ints, dofmaps: Sequence[Ints], ndofs: int) -> Space:
         """The same kind of space on other cells, or with other numbers."""
         blocks = tuple(Block(b.element, dofmap) for b, dofmap in zip(self.blocks, dofmaps))
         return replace(self, mesh=replace(self.mesh, x=x, nodes=nodes), blocks=blocks, ndofs=ndofs)

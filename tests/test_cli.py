@@ -14,12 +14,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mpi4py import MPI
-from support import fields, meshes, oracle
-from support.fields import distance
 
 import dolfinx_nn as dnn
 from dolfinx_nn._cli.main import main
 from dolfinx_nn._cli.points import read_points
+from support import fields, meshes, oracle
+from support.fields import distance
 
 COMM = MPI.COMM_SELF
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from mpi4py import MPI
-from support import fields, meshes, oracle
-from support.fields import distance
 from torch import func
 from torch.autograd import forward_ad
 
 import dolfinx_nn as dnn
+from support import fields, meshes, oracle
+from support.fields import distance
 
 COMM = MPI.COMM_SELF
 

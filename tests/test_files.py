@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from support import fields, meshes, oracle, problems
-from support.fields import distance
 
 import dolfinx_nn as dnn
 from dolfinx_nn._files import container
+from support import fields, meshes, oracle, problems
+from support.fields import distance
 
 COMM = MPI.COMM_SELF
 FIXTURES = Path(__file__).parent / "fixtures"

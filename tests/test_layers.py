@@ -8,11 +8,11 @@ import pytest
 import scipy.sparse
 import torch
 from mpi4py import MPI
-from support import fields, meshes, oracle
-from support.fields import distance
 from torch import func, nn
 
 import dolfinx_nn as dnn
+from support import fields, meshes, oracle
+from support.fields import distance
 
 COMM = MPI.COMM_SELF
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 from mpi4py import MPI
-from support import fields, meshes, oracle
-from support.fields import assert_equals, distance
 from torch.utils.data import DataLoader
 
 import dolfinx_nn as dnn
+from support import fields, meshes, oracle
+from support.fields import assert_equals, distance
 
 COMM = MPI.COMM_SELF
 

@@ -7,9 +7,9 @@ import torch
 import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
-from support import fields, meshes
 
 import dolfinx_nn as dnn
+from support import fields, meshes
 
 COMM = MPI.COMM_SELF
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from mpi4py import MPI
-from support import fields, meshes, oracle
-from support.fields import distance
 
 import dolfinx_nn as dnn
+from support import fields, meshes, oracle
+from support.fields import distance
 
 COMM = MPI.COMM_SELF
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from dolfinx import fem
 from mpi4py import MPI
-from support import fields, meshes, oracle, problems
-from support.fields import distance
 from torch import nn
 
 import dolfinx_nn as dnn
+from support import fields, meshes, oracle, problems
+from support.fields import distance
 
 COMM = MPI.COMM_SELF
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from dolfinx import fem, mesh
 from mpi4py import MPI
-from support import fields, meshes, oracle
-from support.fields import assert_equals, distance
 
 import dolfinx_nn as dnn
+from support import fields, meshes, oracle
+from support.fields import assert_equals, distance
 
 COMM = MPI.COMM_SELF
 HIGHEST = {"prism": 2, "pyramid": 1}
@@ -104,8 +104,8 @@ def test_sub_function_gives_the_interpolated_polynomial():
 
 def test_submeshes():
     msh = meshes.box(COMM, "tetrahedron", 2)
-    for dim in (3, 2):
-        entities = mesh.locate_entities(msh, dim, lambda x: x[0] < (0.6 if dim == 3 else 0.1))
+    for dim, marker in ((3, lambda x: x[0] < 0.6), (2, lambda x: x[0] < 0.1)):
+        entities = mesh.locate_entities(msh, dim, marker)
         u = fields.random(mesh.create_submesh(msh, dim, entities)[0], 2)
         assert_equals(dnn.to_torch(u), u)
 

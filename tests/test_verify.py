@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from dolfinx import fem
 from mpi4py import MPI
-from support import fields, meshes
 
 import dolfinx_nn as dnn
+from support import fields, meshes
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ before it. The modes are ordered lexicographically by these indices.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
@@ -47,7 +48,7 @@ def box(X: Sequence[Symbol], degree: int, indices: tuple[int, ...]) -> list[Symb
     for i in range(degree):
         below.append(below[-1] * (x - nodes[i]))
         above.append(above[-1] * (x - nodes[degree - i]))
-    scales = [1.0 / np.prod([a - b for b in nodes if b != a]) for a in nodes]
+    scales = [1.0 / math.prod(a - b for b in nodes if b != a) for a in nodes]
     return [below[i] * above[degree - i] * scales[i] for i in range(degree + 1)]
 
 

@@ -16,7 +16,7 @@ from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._cells.rules import gauss_rule, random_points
 from dolfinx_nn._space import Floats, Ints, Mesh
 
-MAX_POINTS = 2**31 - 1
+MAX_POINTS = 200_000_000
 _FACETS = {1: "point", 2: "interval", 3: "triangle", 4: "quadrilateral"}
 _CHUNK = 1 << 14
 
@@ -180,7 +180,7 @@ class Region:
 
 
 def _volume(edges: Floats) -> Floats:
-    """The measure that ``(dim, gdim, ...)`` edges span, without the cancellation of a Gram matrix."""
+    """The measure that ``(dim, gdim, ...)`` edges span, without a Gram matrix's cancellation."""
     minors = [
         determinant([[edge[axis] for axis in axes] for edge in edges])
         for axes in combinations(range(edges.shape[1]), len(edges))
@@ -190,7 +190,9 @@ def _volume(edges: Floats) -> Floats:
 
 def _check_count(n: int) -> None:
     if not 0 <= n <= MAX_POINTS:
-        raise ValueError(f"The number of points must lie between 0 and {MAX_POINTS:,}, not {n:,}.")
+        raise ValueError(
+            f"The number of points must lie between 0 and the limit of {MAX_POINTS:,}, not {n:,}."
+        )
 
 
 _known: WeakKeyDictionary[Mesh, dict[bool, Region]] = WeakKeyDictionary()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+import math
 from itertools import product
 
 import numpy as np
@@ -29,7 +29,9 @@ def gauss_rule(cell: str, degree: int) -> tuple[Floats, Floats]:
     rules = [roots_jacobi(degree // 2 + 1, len(axes), 0) for axes in _NARROWS[cell]]
     cube = np.array(list(product(*(0.5 + 0.5 * points for points, _ in rules))))
     weights = [w / 2.0 ** (len(axes) + 1) for (_, w), axes in zip(rules, _NARROWS[cell])]
-    return _collapse(cell, cube), reduce(np.kron, weights, np.ones(1))
+    return _collapse(cell, cube), np.array(
+        [math.prod(factors) for factors in product(*weights)], float
+    )
 
 
 def random_points(cell: str, n: int, rng: np.random.Generator) -> Floats:

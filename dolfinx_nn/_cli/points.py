@@ -14,7 +14,8 @@ from dolfinx_nn._space import Floats
 Row = tuple[int, list[str]]
 # "x", "X [m]", "x_coord", "coord x", and ParaView's "Points:0".
 _AXIS = re.compile(
-    r"[#\s]*(?:(?:coord\w*?[ _-]?)?([xyz])(?:[ _-]?coord\w*)?|points[:_ ]([012]))\s*(?:[(\[].*[)\]])?\s*",
+    r"[#\s]*(?:(?:coord\w*?[ _-]?)?([xyz])(?:[ _-]?coord\w*)?|points[:_ ]([012]))"
+    r"\s*(?:[(\[].*[)\]])?\s*",
     re.IGNORECASE,
 )
 _STARTS_AS_NUMBER = re.compile(r"\s*[-+−]?[.,]?\d")

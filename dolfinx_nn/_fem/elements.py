@@ -71,14 +71,14 @@ def describe(ufl_element: Any) -> Element:
     return _described[key]
 
 
-def _fit(e: basix.finite_element.FiniteElement) -> np.ndarray:
+def _fit(e: Any) -> np.ndarray:
     """Expand the basis in the modes, by a projection that is well conditioned at any degree."""
     X, weights = basix.make_quadrature(
         e.cell_type, 2 * e.degree + 2, basix.QuadratureType.gauss_jacobi
     )
     X = np.asarray(X)
     A = modes(e.cell_type.name, e.degree, X)
-    weighted = A.T * weights
+    weighted = A.T * np.asarray(weights)
     weighted /= np.einsum("mp,pm->m", weighted, A)[:, None]
     matrix = np.linalg.solve(weighted @ A, weighted @ e.tabulate(0, X)[0, :, :, 0])
     # Where the modes are the basis itself, evaluation skips the product.

@@ -58,7 +58,7 @@ class Partition:
     nodes: Numbering
     dofs: Numbering
 
-    def numbered(self, dtype: type) -> Space:
+    def numbered(self, dtype: type[np.integer[Any]]) -> Space:
         """This rank's rows of the whole space: its owned cells and nodes, in global numbers."""
         mesh = self.space.mesh
         nodes, dofs = self.nodes.to_global().astype(dtype), self.dofs.to_global().astype(dtype)
@@ -136,6 +136,11 @@ def extract(source: Any, bcs: Sequence[fem.DirichletBC] = ()) -> Partition:
     return Partition(space, coefficients, fixed, name, cells, nodes, dofs)
 
 
+def coordinate_element(msh: Any) -> Any:
+    """The UFL element of a mesh's geometry."""
+    return msh.ufl_domain().ufl_coordinate_element()
+
+
 def geometry_dofmap(msh: Any) -> Ints:
     """``(cells, nodes per cell)``: the rows of ``msh.geometry.x``."""
     geometry = msh.geometry
@@ -149,7 +154,7 @@ def _numbering(index_map: Any, bs: int = 1, ghosts: bool = True) -> Numbering:
 
 
 def _mesh(msh: Any, ncells: int) -> Mesh:
-    ufl_element = msh.ufl_domain().ufl_coordinate_element()
+    ufl_element = coordinate_element(msh)
     element = describe(ufl_element)
     x = msh.geometry.x
     return Mesh(

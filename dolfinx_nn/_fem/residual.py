@@ -95,8 +95,8 @@ class ResidualLoss:
         y = interpolation.values(model, torch.from_numpy(allgather_rows(comm, x)))
         return interpolation.from_values(replicated(comm, y)[first : first + len(x)])
 
-    def evaluate(self, c: np.ndarray, differentiate: bool) -> tuple[float, np.ndarray | None]:
-        """The loss of these owned DOFs, and its gradient."""
+    def evaluate(self, c: np.ndarray, differentiate: bool) -> tuple[float, np.ndarray]:
+        """The loss of these owned DOFs, and its gradient if that is asked for."""
         u, fixed, kept = self._u, self._fixed, self._u.x.array.copy()
         try:
             u.x.array[: self._owned] = c
@@ -106,7 +106,7 @@ class ResidualLoss:
             self._riesz.x.scatter_forward()
             value, gradient = (
                 residual @ riesz,
-                self._assemble(self._slope) if differentiate else 0.0,
+                self._assemble(self._slope) if differentiate else 0.0 * c,
             )
         finally:
             u.x.array[:] = kept
@@ -117,7 +117,7 @@ class ResidualLoss:
             error -= self._free.solve(np.where(fixed, 0.0, self._full.times(error)))
             reaction = np.where(fixed, self._full.times(error), 0.0)
             value, gradient = value + error @ reaction, gradient + reaction
-        return self._comm.allreduce(value), 2.0 * gradient if differentiate else None
+        return self._comm.allreduce(value), 2.0 * gradient
 
     def _assemble(self, form: fem.Form) -> np.ndarray:
         vector = fem.assemble_vector(form)

@@ -16,8 +16,8 @@ from dolfinx_nn._fem.gather import join
 from dolfinx_nn._fem.inner import Gram, inner_product
 from dolfinx_nn._network.points import as_tensor
 from dolfinx_nn._space import Floats
-from dolfinx_nn._surrogates.branch import fit_branch
 from dolfinx_nn._surrogates.fit import check_norm
+from dolfinx_nn._surrogates.tuning import fit_branch
 
 MAX_SNAPSHOTS = 2000
 

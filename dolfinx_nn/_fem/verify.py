@@ -19,7 +19,7 @@ from dolfinx_nn._cells.programs import node_points
 from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._fem.collective import together
 from dolfinx_nn._fem.elements import scalar_element
-from dolfinx_nn._fem.extract import Partition, extract, leaves, unpack
+from dolfinx_nn._fem.extract import Partition, coordinate_element, extract, leaves, unpack
 from dolfinx_nn._fem.report import Check, Report, merge
 from dolfinx_nn._kernels.frames import build_frames
 from dolfinx_nn._layers.layered import Layered
@@ -53,7 +53,7 @@ def verify(model: torch.nn.Module, u: Any) -> Report:
         evaluate, owned, eps = _bind(model, part, bool(functions))
         spread = _spread(part)
     c = _with_ghosts(V, owned)
-    geometry = scalar_element(V.mesh.ufl_domain().ufl_coordinate_element())
+    geometry = scalar_element(coordinate_element(V.mesh))
     nodes, interior, first = [], [], 0
     for leaf, block in zip(leaves(V), part.space.blocks):
         stored = np.array(part.space.components) - first

@@ -11,7 +11,7 @@ from torch import nn
 from dolfinx_nn._files import layers, networks, parts, surrogates
 from dolfinx_nn._files.container import File, reading
 from dolfinx_nn._layers.layered import Layered
-from dolfinx_nn._lazy import fetch
+from dolfinx_nn._lazy import fetch, starting
 from dolfinx_nn._network.network import Network
 from dolfinx_nn._surrogates.surrogate import Surrogate
 
@@ -55,7 +55,7 @@ def load(path: str | os.PathLike[str], *, comm: Any = None, branch: nn.Module | 
     path = Path(path)
     if comm is not None:
         return fetch("_fem.shards.files", "load_shard")(path, comm)
-    with reading(path):
+    with reading(path), starting():
         file = File(path)
         file.verify()
         kind = file.header["kind"]

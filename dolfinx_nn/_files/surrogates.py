@@ -44,10 +44,10 @@ def unpack(source: Source, branch: nn.Module | None) -> Surrogate:
         if file.header["branch"] is not None:
             raise FileError(
                 f"The branch of {file.path} is a {file.header['branch']}, of which a file holds "
-                "the weights and no code. Make such a module, and pass it as load(path, branch=...)."
+                "the weights and no code. Make such a module, and use load(path, branch=...)."
             )
         checked(file.rows("branch.basis"), "float64", (len(mu), len(mu)))
-        branch = KernelBranch(*mu.shape, weights.shape[1])
+        branch = KernelBranch(len(mu), mu.shape[1], weights.shape[1])
     state = {k[7:]: torch.from_numpy(file.rows(k)) for k in file.shapes if k.startswith("branch.")}
     try:
         branch.load_state_dict(state)

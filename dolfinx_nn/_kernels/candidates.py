@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dolfinx_nn._kernels import vectors as v
-from dolfinx_nn._kernels.jit import jit
+from dolfinx_nn._kernels.jit import jit, signed
 from dolfinx_nn._kernels.tables import Index
 from dolfinx_nn._kernels.tree import STACK, allowance, box_distance, build_tree, next_leaf
 from dolfinx_nn._space import Floats, Ints
@@ -63,7 +63,7 @@ def _pair(
         x, reach = v.load(points[p], 0, gdim), np.inf if nearest else 0.0
         # Each box holds a cell, so its farthest corner bounds the distance to the mesh.
         for listing in range(1 - nearest, 2):
-            stack[0], top = 1, np.int64(len(order) > 0 and v.dot(x, x) < np.inf)
+            stack[0], top = 1, signed(len(order) > 0 and v.dot(x, x) < np.inf)
             while top > 0:
                 start, stop, top = next_leaf(boxes, len(order), stack, top, x, reach, rounding)
                 for box in order[start:stop]:

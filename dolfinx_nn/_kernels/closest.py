@@ -8,7 +8,7 @@ import numpy as np
 
 from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
-from dolfinx_nn._kernels.jit import device, inline
+from dolfinx_nn._kernels.jit import device, inline, signed
 from dolfinx_nn._kernels.newton import enter, jacobian, negligible, output
 from dolfinx_nn._kernels.ownership import below_apex, margin, worst_facet
 from dolfinx_nn._kernels.tables import Index, Reference
@@ -37,7 +37,7 @@ def closest_affine(
     for face in range(len(reference.faces)):
         row = reference.faces[face]
         # The closest point lies in one of the facets that separate the given point from the cell.
-        if face > 0 and (np.int64(row[0]) & violated) == 0:
+        if face > 0 and (signed(row[0]) & violated) == 0:
             continue
         here = v.load(row, 2, 3)
         rest = v.subtract(offset, v.combine(v.subtract(here, X), edges))
@@ -48,7 +48,7 @@ def closest_affine(
                 v.combine(spans[1], edges),
                 v.combine(spans[2], edges),
             )
-            along = v.apply(v.dual(images, np.int64(row[1])), rest)
+            along = v.apply(v.dual(images, signed(row[1])), rest)
             here = v.add(here, v.combine(along, spans))
             rest = v.subtract(rest, v.combine(along, images))
         feasible = worst_facet(reference.planes, here)[0] >= -4.0 * EPS

@@ -151,7 +151,7 @@ def _sweep(
 def _in_threads(
     work: Callable[[Reals, int, int], None], n: int, grain: int, coefficients: Reals, adding: bool
 ) -> None:
-    """Call ``work(coefficients, start, stop)`` on all points. Threads that add get their own sums."""
+    """Call ``work(coefficients, start, stop)`` on all points. Adding threads get own sums."""
     if n <= grain:
         return work(coefficients, 0, n)
     sums = [coefficients]

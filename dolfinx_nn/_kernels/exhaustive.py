@@ -10,7 +10,7 @@ from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
 from dolfinx_nn._kernels.closest import closest_affine, closest_bent
 from dolfinx_nn._kernels.frames import vertex_edges
-from dolfinx_nn._kernels.jit import device, inline, jit
+from dolfinx_nn._kernels.jit import device, inline, jit, signed
 from dolfinx_nn._kernels.newton import bent_claim, negligible, output
 from dolfinx_nn._kernels.ownership import DIRECTION, HELD, below_apex, claim, worst_facet
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, Index, Located, Reference
@@ -88,11 +88,11 @@ def search(
     strongest, shortest = -np.inf, np.inf
     reach = np.inf if nearest else 0.0
     stack[0] = 1
-    top = np.int64(len(index.order) > 0 and v.dot(x, x) < np.inf)
+    top = signed(len(index.order) > 0 and v.dot(x, x) < np.inf)
     while top > 0:
         start, stop, top = next_leaf(index.boxes, len(index.order), stack, top, x, reach, rounding)
         for position in range(start, stop):
-            cell = np.int64(index.order[position])
+            cell = signed(index.order[position])
             low, high = cell_box(index.x, index.nodes, index.bulge, cell)
             allowed = allowance(low, high, x, rounding)
             if box_distance(low, high, x) > reach + allowed:

@@ -64,7 +64,7 @@ def build_maps(mesh: Mesh, points: Floats, frames: Floats, bend: Floats) -> tupl
             bulge[rows] = lebesgue * np.abs(offsets @ flat).max(axis=0).reshape(gdim, -1).T
         if len(bend):
             K = frames[rows, : tdim * gdim].T.copy().reshape(tdim, gdim, -1)
-            _check_folds(mesh, start, sum(K[:, j, None] * x[:, j] for j in range(gdim)), slopes)
+            _check_folds(mesh, start, np.einsum("ajc,njc->anc", K, x), slopes)
         maps[rows, 0] = np.ldexp(1.0, -np.frexp(np.abs(x).max(axis=(0, 1)))[1])
         x *= maps[rows, 0]
         modal = (mesh.element.matrix @ flat).reshape(x.shape)

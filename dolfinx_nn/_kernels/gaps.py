@@ -37,8 +37,9 @@ def steepen(x: Floats, cells: Ints, slopes: Floats, facets: Ints, L: Floats) -> 
     if _steepen(
         x, cells, slopes, facets, extents, *tree, np.ascontiguousarray(pieces), L, where, stack
     ):
+        place = tuple(where[: x.shape[1]].tolist())
         raise ValueError(
-            f"The mesh has a slit of zero width, or overlaps itself, at {tuple(where[: x.shape[1]].tolist())}. "
+            f"The mesh has a slit of zero width, or overlaps itself, at {place}. "
             "Its fields can jump there, and no ReLU network can. Open the slit slightly, or use "
             "the Network itself, which keeps each side's value."
         )

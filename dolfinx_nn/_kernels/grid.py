@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dolfinx_nn._kernels import vectors as v
-from dolfinx_nn._kernels.jit import inline, jit
+from dolfinx_nn._kernels.jit import inline, jit, signed
 from dolfinx_nn._kernels.tables import OUTSIDE, Index
 from dolfinx_nn._kernels.tree import STACK, box_distance, cell_box, next_leaf
 from dolfinx_nn._kernels.vectors import Vector
@@ -158,10 +158,10 @@ def _describe_bins(grids: Floats, bins: Ints, middle: Floats, half: Floats) -> N
 def _guess(grids: Floats, seeds: Ints) -> None:
     """Give each bin that has no seed that of a bin next to it, or else -1."""
     for grid in grids:
-        first, stride = np.int64(grid[9]), 1
-        own = seeds[first : first + np.int64(grid[6] * grid[7] * grid[8])]
+        first, stride = signed(grid[9]), 1
+        own = seeds[first : first + signed(grid[6] * grid[7] * grid[8])]
         for axis in range(2, -1, -1):
-            size = stride * np.int64(grid[6 + axis])
+            size = stride * signed(grid[6 + axis])
             for start in range(0, len(own), size):
                 for i in range(start + size - 1, start + stride - 1, -1):
                     own[i] = own[i] if own[i] >= 0 else own[i - stride]

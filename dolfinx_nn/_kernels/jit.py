@@ -13,10 +13,16 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core.ccallback import CFunc
-from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Numba's own annotations do not describe how compiled code calls these.
+_njit: Any = numba.njit
+intrinsic: Any = numba.extending.intrinsic
+signed: Any = np.int64
+unsigned: Any = np.uint64
 
 # Without the runtime (_nrt), kernels cannot allocate, and so count no references to their arrays.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
@@ -40,7 +46,7 @@ def _stamp(module: str) -> int:
 def jit(function: F) -> F:
     """Compile a kernel that Python calls, on first use, and cache it on disk."""
     function.__qualname__ += f"_{_stamp(function.__module__):08x}"
-    return cast(F, _cached(numba.njit(**_OPTIONS, no_cfunc_wrapper=True)(function)))
+    return cast(F, _cached(_njit(**_OPTIONS, no_cfunc_wrapper=True)(function)))
 
 
 def callback(generate: Callable[..., Any], identity: str) -> Any:
@@ -78,7 +84,7 @@ def _cached(kernel: Any) -> Any:
 def device(function: F, **options: Any) -> F:
     """Compile a function that only kernels call."""
     wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(F, numba.njit(**_OPTIONS, **wrappers, **options)(function))
+    return cast(F, _njit(**_OPTIONS, **wrappers, **options)(function))
 
 
 def inline(function: F) -> F:

@@ -12,14 +12,13 @@ import numpy as np
 import numpy.typing as npt
 
 from dolfinx_nn._cells.interpreter import Program
-from dolfinx_nn._kernels.jit import inline, jit
+from dolfinx_nn._kernels.jit import inline, jit, unsigned
 from dolfinx_nn._kernels.simd import LANES, carve, prefetch, prefetch_run, vectors
 from dolfinx_nn._kernels.tiles import accumulate, fetch, put
 from dolfinx_nn._kernels.unrolled import execute, run
 from dolfinx_nn._space import Floats, Ints
 
 Reals = npt.NDArray[np.floating[Any]]
-_U = np.uint64
 _CACHED = 1 << 16
 """An array of fewer entries stays in the cache, and needs no prefetching."""
 
@@ -54,7 +53,7 @@ def _begin(
     """
     count, lost = min(LANES, stop - first), 0
     for lane in range(count):
-        ids[lane], owners[lane] = first + lane, cells[_U(first + lane)]
+        ids[lane], owners[lane] = first + lane, cells[unsigned(first + lane)]
         lost |= owners[lane]
     for lane in range(count, LANES):
         ids[lane] = owners[lane] = -1
@@ -83,7 +82,7 @@ def _look_through(dofmap: Ints, component: int, values: Reals, later: Ints) -> N
     """Start loading the DOF values of the next points, and the dofmap of those after them."""
     nmodes = dofmap.shape[2]
     for lane in range(min(LANES, len(later)) if values.size > 4 * _CACHED else 0):
-        dofs = dofmap[_U(max(later[lane], 0)), _U(component)]
+        dofs = dofmap[unsigned(max(later[lane], 0)), unsigned(component)]
         for mode in range(nmodes):
             prefetch(values, dofs[mode] * values.shape[1])
     for lane in range(LANES, min(2 * LANES, len(later))):
@@ -98,17 +97,17 @@ def _collect(
 ) -> None:
     """Copy each lane's DOF values into consecutive rows."""
     flat, entries = dofmap.reshape(-1)[component * nmodes :], values.reshape(-1)[part:]
-    stride, parts = dofmap.shape[1] * nmodes, _U(values.shape[1])
+    stride, parts = dofmap.shape[1] * nmodes, unsigned(values.shape[1])
     # Four lanes at a time, since the loop is too short to pay for itself otherwise.
     for lane in range(0, LANES, 4):
         a, b = max(owners[lane], 0) * stride, max(owners[lane + 1], 0) * stride
         c, d = max(owners[lane + 2], 0) * stride, max(owners[lane + 3], 0) * stride
         for mode in range(nmodes):
             row = mode * LANES + lane
-            rows[_U(row)] = entries[_U(flat[_U(a + mode)]) * parts]
-            rows[_U(row + 1)] = entries[_U(flat[_U(b + mode)]) * parts]
-            rows[_U(row + 2)] = entries[_U(flat[_U(c + mode)]) * parts]
-            rows[_U(row + 3)] = entries[_U(flat[_U(d + mode)]) * parts]
+            rows[unsigned(row)] = entries[unsigned(flat[unsigned(a + mode)]) * parts]
+            rows[unsigned(row + 1)] = entries[unsigned(flat[unsigned(b + mode)]) * parts]
+            rows[unsigned(row + 2)] = entries[unsigned(flat[unsigned(c + mode)]) * parts]
+            rows[unsigned(row + 3)] = entries[unsigned(flat[unsigned(d + mode)]) * parts]
 
 
 @jit
@@ -179,7 +178,7 @@ def scatter(
     targets: Ints,
     cells: Ints,
     X: Floats,
-    coefficients: Floats,
+    coefficients: Reals,
     weights: Floats,
     scratch: Floats,
     start: int,
@@ -221,6 +220,7 @@ def scatter(
                     if X.shape[1]:
                         _look_through(dofmap, component, values, cells[first + LANES : stop])
                     for lane in range(min(LANES, stop - first)):
-                        dofs = dofmap[_U(max(owners[lane], 0)), _U(component)]
+                        dofs = dofmap[unsigned(max(owners[lane], 0)), unsigned(component)]
                         for mode in range(nmodes if owners[lane] >= 0 else 0):
-                            values[_U(dofs[mode]), _U(part)] += rows[_U(mode * LANES + lane)]
+                            share = rows[unsigned(mode * LANES + lane)]
+                            values[unsigned(dofs[mode]), unsigned(part)] += share

@@ -8,7 +8,7 @@ import numpy as np
 
 from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
-from dolfinx_nn._kernels.jit import inline, jit
+from dolfinx_nn._kernels.jit import inline, jit, unsigned
 from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim, worst_facet
 from dolfinx_nn._kernels.simd import LANES, carve, prefetch, prefetch_run
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, UNSURE, Index, Located, Reference
@@ -34,11 +34,11 @@ def negligible(height: float, apex: bool) -> float:
 @inline
 def enter(index: Index, values: Any, cell: int, x: Vector, gdim: int, tdim: int) -> None:
     """Fill in the inputs of the Newton program for one point, all but its reference coordinates."""
-    row = index.maps[np.uint64(cell)]
-    offset = v.subtract(x, v.load(index.frames[np.uint64(cell)], gdim * gdim, gdim))
+    row = index.maps[unsigned(cell)]
+    offset = v.subtract(x, v.load(index.frames[unsigned(cell)], gdim * gdim, gdim))
     v.store(values, 1 + tdim, gdim, v.scaled(offset, row[0]))
     for i in range(len(row)):
-        values[np.uint64(1 + tdim + gdim + i)] = row[i]
+        values[unsigned(1 + tdim + gdim + i)] = row[i]
 
 
 @inline

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dolfinx_nn._kernels.jit import inline, jit
+from dolfinx_nn._kernels.jit import inline, jit, unsigned
 from dolfinx_nn._space import Floats, Ints
 
 _BLOCK = 256
@@ -15,7 +15,7 @@ _BLOCK = 256
 @inline
 def _add(total: Floats, i: int, a: Floats, j: int, b: Floats, k: int) -> None:
     for p in range(len(total)):
-        total[p, np.uint64(i)] += a[p, np.uint64(j)] * b[p, np.uint64(k)]
+        total[p, unsigned(i)] += a[p, unsigned(j)] * b[p, unsigned(k)]
 
 
 @jit
@@ -54,7 +54,7 @@ def multiply(
 
     ``width`` is a tuple as long as a row of weights, if that is at most 6, to unroll the sums.
     """
-    count, U = len(width) if len(width) <= 6 else weights.shape[1], np.uint64
+    count = len(width) if len(width) <= 6 else weights.shape[1]
     stride, table = dofs.shape[1] * count, weights.reshape(-1)
     for member, part, target in np.ndindex(out.shape[0], out.shape[1], len(targets)):
         values, results = coefficients[member, :, part], out[member, part, :, targets[target, 0], 0]
@@ -62,8 +62,10 @@ def multiply(
         for p in range(start, start if transposed else stop):
             total = 0.0
             for k in range(count):
-                total += table[U(p * count + k)] * values[U(columns[U(p * stride + k)])]
-            results[U(p)] = total
+                dof = unsigned(columns[unsigned(p * stride + k)])
+                total += table[unsigned(p * count + k)] * values[dof]
+            results[unsigned(p)] = total
         for p in range(start, stop if transposed else start):
-            for k in range(count if cells[U(p)] >= 0 else 0):
-                values[U(columns[U(p * stride + k)])] += table[U(p * count + k)] * results[U(p)]
+            for k in range(count if cells[unsigned(p)] >= 0 else 0):
+                dof = unsigned(columns[unsigned(p * stride + k)])
+                values[dof] += table[unsigned(p * count + k)] * results[unsigned(p)]

@@ -103,12 +103,12 @@ def locate(
     if len(index.grids) == 0:
         found.cells.fill(-1)
     rounding = relative_rounding(shape, eps)
-    settled = []
+    settled: list[int] = []
 
     def work(_: int, start: int, stop: int) -> None:
         points, part = x, found
         if stop - start < len(x):
-            points, part = x[start:stop], Located(*(array[start:stop] for array in found))
+            points, part = x[start:stop], found.select(slice(start, stop))
         if _walk(index, shape, points, rounding, part) == 0:
             return
         reference, program = reference_tables(shape.cell), packed(newton_program, shape)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
-from dolfinx_nn._kernels.jit import inline
+from dolfinx_nn._kernels.jit import inline, intrinsic, signed
 from dolfinx_nn._space import Floats, Ints
 
 LANES = 32
@@ -44,7 +44,7 @@ def as_vector(builder: Any, data: Any, position: Any, width: int = WIDTH) -> Any
 @inline
 def carve(scratch: Floats) -> tuple[Floats, Ints, Ints]:
     """Cut :func:`workspace` into an aligned table whose row 0 is 1, and two rows of indices."""
-    skip = -np.int64(scratch.ctypes.data) // 8 % LANES
+    skip = -signed(scratch.ctypes.data) // 8 % LANES
     rows = scratch[skip : skip + len(scratch) - LANES].reshape(-1, LANES)
     for lane in range(LANES):
         rows[2, lane] = 1.0

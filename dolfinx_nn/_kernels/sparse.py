@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from dolfinx_nn._kernels.jit import jit
+from dolfinx_nn._kernels.jit import jit, unsigned
 from dolfinx_nn._kernels.simd import LANES, vectors
 from dolfinx_nn._space import Floats, Ints
-
-_U = np.uint64
 
 
 @jit
@@ -17,7 +13,7 @@ def add_sparse(
 ) -> None:
     """Add to one of ``values``, ``inputs`` and ``outputs`` the product of the other two."""
     for k in range(len(values)):
-        a, b, value = inputs[_U(columns[k])], outputs[_U(rows[k])], values[k]
+        a, b, value = inputs[unsigned(columns[k])], outputs[unsigned(rows[k])], values[k]
         if target == 0:
             for p in range(len(a)):
                 value += a[p] * b[p]
@@ -42,14 +38,14 @@ def apply_layer(
     given, results, k = vectors(inputs), vectors(outputs), 0
     for row in range(len(bias)):
         for lane in range(LANES):
-            outputs[_U(row), lane] = bias[row]
+            outputs[unsigned(row), lane] = bias[row]
         total = results[row]
-        while k < len(rows) and rows[_U(k)] == row:
-            total = total + values[_U(k)] * given[columns[_U(k)]]
+        while k < len(rows) and rows[unsigned(k)] == row:
+            total = total + values[unsigned(k)] * given[columns[unsigned(k)]]
             k += 1
         results[row] = total
         if power:
             for lane in range(LANES):
-                t = outputs[_U(row), lane]
+                t = outputs[unsigned(row), lane]
                 t = 0.0 if t < 0.0 else t
-                outputs[_U(row), lane] = t * t if power == 2 else t
+                outputs[unsigned(row), lane] = t * t if power == 2 else t

@@ -108,6 +108,11 @@ class Located(NamedTuple):
     X: Floats
     states: Ints
 
+    def select(self, rows: Ints | slice) -> Located:
+        """Some of the points. A slice gives views."""
+        X = self.X[rows] if isinstance(rows, slice) else self.X.take(rows, axis=0)
+        return Located(self.cells[rows], X, self.states[rows])
+
 
 @cache
 def reference_tables(name: str) -> Reference:

@@ -13,8 +13,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
 
+from dolfinx_nn._kernels.jit import intrinsic
 from dolfinx_nn._kernels.simd import LANES, WIDTH, as_vector
 
 _Tile = Callable[[Any, list[Any], list[Any], list[Any]], None]

@@ -11,11 +11,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 from dolfinx_nn._cells import interpreter
 from dolfinx_nn._cells.interpreter import Program
-from dolfinx_nn._kernels.jit import callback, inline
+from dolfinx_nn._kernels.jit import callback, inline, intrinsic
 from dolfinx_nn._kernels.simd import LANES, WIDTH, as_vector, vectors
 from dolfinx_nn._space import Floats
 

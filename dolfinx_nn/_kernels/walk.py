@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dolfinx_nn._kernels import vectors as v
-from dolfinx_nn._kernels.jit import inline, jit
+from dolfinx_nn._kernels.jit import inline, jit, signed, unsigned
 from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim
 from dolfinx_nn._kernels.simd import prefetch
 from dolfinx_nn._kernels.tables import INSIDE, MOVING, OUTSIDE
@@ -20,7 +20,6 @@ from dolfinx_nn._space import Floats, Ints
 
 BLOCK = 256
 STEPS = 400
-_U = np.uint64
 
 
 @inline
@@ -30,8 +29,8 @@ def bin_of(grid: Floats, x: Vector, gdim: int) -> int:
     for axis in range(gdim):
         t, last = (x[axis] - grid[axis]) * grid[3 + axis], grid[6 + axis] - 1.0
         t = t if t > 0.0 else 0.0
-        position = position * grid[6 + axis] + np.int64(t if t < last else last)
-    return np.int64(position + grid[9])
+        position = position * grid[6 + axis] + signed(t if t < last else last)
+    return signed(position + grid[9])
 
 
 @inline
@@ -55,7 +54,7 @@ def off_surface(X: Vector, tdim: int) -> float:
 @inline
 def neighbour(links: Ints, cell: int, facet: int, gdim: int) -> int:
     """The cell across a facet, or -1."""
-    return links[_U(cell), _U(2 * gdim * (gdim + 1) + facet)]
+    return links[unsigned(cell), unsigned(2 * gdim * (gdim + 1) + facet)]
 
 
 @inline
@@ -76,12 +75,12 @@ def _worst_plane(planes: Floats, X: Vector, gdim: int) -> tuple[float, int]:
     least = np.inf
     for turn in range(2 * gdim):
         facet = min(turn, len(planes) - 1)
-        here = planes[_U(facet), 0]
+        here = planes[unsigned(facet), 0]
         for axis in range(gdim):
-            here += planes[_U(facet), 1 + axis] * X[axis]
-        here = np.int64(np.float64(here).view(np.int64) & -8 | facet).view(np.float64)
+            here += planes[unsigned(facet), 1 + axis] * X[axis]
+        here = signed(np.float64(here).view(np.int64) & -8 | facet).view(np.float64)
         least = here if here < least else least
-    return least, np.float64(least).view(np.int64) & 7
+    return least, signed(np.float64(least).view(np.int64) & 7)
 
 
 @inline
@@ -116,9 +115,9 @@ def step(
     Returns:
         The point's state, the cell that it is in or moves to, and its coordinates in the frame.
     """
-    X, K, r = in_frame(frames[_U(cell)], x, gdim)
+    X, K, r = in_frame(frames[unsigned(cell)], x, gdim)
     least, facet = _worst_barycentric(X, gdim) if plain else _worst_plane(planes, X, gdim)
-    bent = 0.0 if plain or len(bend) == 0 else bend[_U(cell)]
+    bent = 0.0 if plain or len(bend) == 0 else bend[unsigned(cell)]
     if bent > 0.0:
         # Frames of bent cells overlap and leave gaps. A growing slack ends a walk to and fro.
         ahead = neighbour(links, cell, facet, gdim)
@@ -173,33 +172,33 @@ def walk(
         x, own = points[start:], cells[start:]
         own_X, own_states = X[start:], states[start:]
         for i in range(count):
-            queue[_U(i)] = i
-            own_states[_U(i)] = OUTSIDE
+            queue[unsigned(i)] = i
+            own_states[unsigned(i)] = OUTSIDE
         active = count if len(grids) else 0
         for i in range(active):
-            own[_U(i)] = -2
+            own[unsigned(i)] = -2
         while active:
             for i in range(active):
-                p = queue[_U(i)]
-                own[p] = bin_of(grids[_U(-2 - own[p])], v.load(x[p], 0, gdim), gdim)
+                p = queue[unsigned(i)]
+                own[p] = bin_of(grids[unsigned(-2 - own[p])], v.load(x[p], 0, gdim), gdim)
                 prefetch(seeds, own[p])
             waiting, active = active, 0
             for i in range(waiting):
-                p = queue[_U(i)]
-                own[p] = seed = seeds[_U(own[p])]
-                queue[_U(active)] = p
+                p = queue[unsigned(i)]
+                own[p] = seed = seeds[unsigned(own[p])]
+                queue[unsigned(active)] = p
                 active += seed < -1
         for i in range(count):
-            queue[_U(active)] = i
-            active += own[_U(i)] >= 0
+            queue[unsigned(active)] = i
+            active += own[unsigned(i)] >= 0
             for line in range(0, width, 8):
-                prefetch(frames, own[_U(i)] * width + line)
+                prefetch(frames, own[unsigned(i)] * width + line)
             if not plain:
-                prefetch(bend, own[_U(i)])
+                prefetch(bend, own[unsigned(i)])
         for taken in range(steps):
             waiting, active = active, 0
             for i in range(waiting):
-                p = queue[_U(i)]
+                p = queue[unsigned(i)]
                 point = v.load(x[p], 0, gdim)
                 state, cell, here = step(
                     frames, links, bend, planes, point, own[p], taken, rounding, gdim, tdim, plain
@@ -211,7 +210,7 @@ def walk(
                     prefetch(frames, cell * width + line)
                 if not plain:
                     prefetch(bend, cell)
-                queue[_U(active)] = p
+                queue[unsigned(active)] = p
                 active += state == MOVING
                 inside += state == INSIDE
             if active == 0:

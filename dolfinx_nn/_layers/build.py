@@ -69,12 +69,10 @@ def to_sequential(net: Network, *, basis: bool = False) -> Layered:
     else:
         outputs = outputs._replace(batch=c.shape[:-1], is_complex=np.iscomplexobj(c))
         maps.append(_field_layer([stored[k] for k in space.components], places, features, c))
-    linear = [
-        SparseLinear(
-            np.arange(len(bias), dtype=np.int32).repeat(np.diff(offsets)), *rest, bias, width
-        )
-        for (offsets, *rest, bias), width in zip(maps, widths)
-    ]
+    linear = []
+    for (offsets, columns, values, bias), width in zip(maps, widths):
+        rows = np.arange(len(bias), dtype=np.int32).repeat(np.diff(offsets))
+        linear.append(SparseLinear(rows, columns, values, bias, width))
     return Layered(linear, len(hats), outputs, owners).to(net.coefficients.device)
 
 

@@ -1,4 +1,4 @@
-"""Features that span the continuous piecewise polynomials, and that ReLU² neurons compute accurately.
+"""Features that ReLU² neurons compute accurately, and that span the Lagrange space.
 
 A product by squares errs by the rounding of its larger factor, so all factors here lie in [-1, 1].
 Each feature belongs to an entity, and holds the hat functions of all that entity's vertices as
@@ -55,7 +55,10 @@ def _factors(hats: Sequence[Any], degree: int) -> list[tuple[Any, Any]]:
     near some vertices, so at high degree it needs huge coefficients there. Three sets, turned
     against each other, do not.
     """
-    turns = {3: [(0, 1, 2), (0, 2, 1), (1, 2, 0)], 4: [(0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)]}
+    turns: dict[int, list[Slot]] = {
+        3: [(0, 1, 2), (0, 2, 1), (1, 2, 0)],
+        4: [(0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)],
+    }
     if degree <= _PLAIN_DEGREE or len(hats) not in turns:
         return _one_set(hats, degree)
     return [pair for turn in turns[len(hats)] for pair in _one_set([hats[k] for k in turn], degree)]
@@ -153,7 +156,7 @@ def change_of_basis(cell: str, tdim: int, element: Element, degree: int) -> Floa
 
 
 def reordered_dofs(cell: str, element: Element, order: Ints) -> Ints:
-    """``(ncells, ndofs)``: the place of each DOF, had each cell listed its vertices in ``order``."""
+    """``(ncells, ndofs)``: each DOF's place, had each cell listed its vertices in ``order``."""
     from scipy.spatial.distance import cdist
 
     nvertices = order.shape[1]

@@ -202,8 +202,8 @@ class _Whole(torch.autograd.Function):
                 (given, results), piece = memory[worker], points[first : first + LANES]
                 given[: model.gdim, : len(piece)] = piece.T
                 given[: model.gdim, len(piece) :] = 0.0
-                for table, power in zip(tables, powers):
-                    apply_layer(*table, power, given, results)
+                for (rows, columns, values, bias), power in zip(tables, powers):
+                    apply_layer(rows, columns, values, bias, power, given, results)
                     given, results = results, given
                 y[first : first + LANES] = given[: y.shape[1], : len(piece)].T
 

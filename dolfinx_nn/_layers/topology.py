@@ -68,5 +68,5 @@ class Topology:
         np.minimum.at(first, entities, places)
         chosen = first[entities] == places
         numbers = (np.cumsum(chosen) - 1)[first[entities]]
-        owners = [np.flatnonzero(row) for row in chosen.reshape(len(among), -1)]
+        owners: list[Ints] = [np.flatnonzero(row) for row in chosen.reshape(len(among), -1)]
         return owners, list(numbers.reshape(len(among), -1))

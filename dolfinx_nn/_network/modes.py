@@ -21,7 +21,7 @@ def on_gpu(tensor: Tensor) -> bool:
 
 def gpu() -> Any:
     """The module of the CUDA kernels."""
-    return optional("dolfinx_nn._kernels.cuda", "numba-cuda[cu12]")
+    return optional("dolfinx_nn._kernels.cuda", "numba-cuda[cu13]")
 
 
 def is_plain(*tensors: Tensor, cuda: bool = False) -> bool:

@@ -17,7 +17,7 @@ def as_tensor(x: Any) -> Tensor:
         # Stacking keeps the derivatives, which NumPy would drop.
         return torch.stack([as_tensor(item) for item in x])
     array = np.asarray(x)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
 def as_points(x: Any, gdim: int) -> Tensor:

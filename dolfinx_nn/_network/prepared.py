@@ -34,6 +34,7 @@ class Prepared(nn.Module):
     frames: Tensor
     maps: Tensor
     projectors: Tensor
+    _device_plans: list[Plan]
 
     def __init__(
         self,
@@ -63,10 +64,9 @@ class Prepared(nn.Module):
     def device_plans(self) -> list[Plan]:
         """The plans, with tensors on the buffers' device for arrays."""
         if not self._device_plans:
-            self._device_plans = [
-                Plan(own.degree, *(torch.from_numpy(array).to(self.device) for array in own[1:4]))
-                for own in self.plans
-            ]
+            for own in self.plans:
+                tables: list[Any] = [torch.from_numpy(array).to(self.device) for array in own[1:4]]
+                self._device_plans.append(Plan(own.degree, *tables))
         return self._device_plans
 
     def is_intact(self) -> bool:
@@ -86,7 +86,7 @@ class Prepared(nn.Module):
                 table = table if array.size else table.new_empty(array.shape)
                 self.register_buffer(name, table, persistent=False)
         self._placed, self.device = [self.frames], self.frames.device
-        self._device_plans: list[Plan] = []
+        self._device_plans = []
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Prepared:
         device = fn(self.frames.new_empty(0)).device

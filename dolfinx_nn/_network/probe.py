@@ -76,7 +76,7 @@ class Probe:
                 "Call the result of at(x) instead, which needs no matrix."
             )
         frame = tensors.Frame(prepared, self._site, 0, self._x.detach())
-        rows = {}
+        rows: dict[int, tuple[Tensor, Tensor]] = {}
         for i, plan in enumerate(prepared.plans):
             values, dofs = tensors.basis(frame, i, [torch.ones_like(frame.poison)])
             values += frame.poison[:, None]
@@ -104,7 +104,7 @@ class Probe:
             )
 
     def evaluate(self, order: int, c: Tensor) -> Tensor:
-        """The value (order 0) or gradient (1) for just these coefficients, none being held fixed."""
+        """The value (order 0) or gradient (1) for these coefficients, none held fixed."""
         if order == 0 and self._calls < 2 and is_plain():
             self._calls += 1
             if self._calls == 2 and isinstance(self._site.found.cells, np.ndarray):

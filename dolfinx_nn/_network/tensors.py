@@ -39,6 +39,7 @@ class Frame:
         origin = frames[:, gdim * gdim : gdim * gdim + gdim]
         lost = self.lost[:, None]
         start, target = torch.where(lost, 0.25, X), torch.where(lost, 0.0, x - origin)
+        extra: list[Tensor]
         if prepared.newton is None:
             K = frames[:, : tdim * gdim]
             shift = torch.where(lost, 0.0, shift)

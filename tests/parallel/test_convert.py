@@ -5,11 +5,11 @@ import pytest
 import torch
 from dolfinx import fem, mesh
 from mpi4py import MPI
-from support import fields, meshes, oracle
-from support.fields import distance
 
 import dolfinx_nn as dnn
 from dolfinx_nn._fem import gather
+from support import fields, meshes, oracle
+from support.fields import distance
 
 COMM = MPI.COMM_WORLD
 pytestmark = pytest.mark.skipif(COMM.size == 1, reason="needs mpiexec")

@@ -9,10 +9,10 @@ import pytest
 import torch
 from dolfinx import fem, mesh
 from mpi4py import MPI
-from support import fields, meshes, oracle, problems
-from support.fields import distance
 
 import dolfinx_nn as dnn
+from support import fields, meshes, oracle, problems
+from support.fields import distance
 
 COMM = MPI.COMM_WORLD
 pytestmark = pytest.mark.skipif(COMM.size == 1, reason="needs mpiexec")

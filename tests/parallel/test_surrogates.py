@@ -6,11 +6,11 @@ import torch
 import ufl
 from dolfinx import fem
 from mpi4py import MPI
-from support import fields, meshes, oracle, problems
-from support.fields import distance
 from torch import nn
 
 import dolfinx_nn as dnn
+from support import fields, meshes, oracle, problems
+from support.fields import distance
 
 COMM = MPI.COMM_WORLD
 

@@ -1,4 +1,4 @@
-"""Checks of the CUDA kernels on a machine without a GPU. Run as a script: ``simulate`` or ``ptx``."""
+"""Checks of the CUDA kernels without a GPU. Run as a script: ``simulate`` or ``ptx``."""
 
 import sys
 from types import SimpleNamespace

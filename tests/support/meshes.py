@@ -27,10 +27,19 @@ _FILLINGS = {
 }
 
 
-def from_arrays(comm, cell_name, x, cells, degree=1, dtype=np.float64, ghost_mode=GhostMode.none):
+def from_arrays(
+    comm,
+    cell_name,
+    x,
+    cells,
+    degree=1,
+    dtype=np.float64,
+    ghost_mode=GhostMode.none,
+    scattered=False,
+):
     """Build a mesh from nodes ``(n, gdim)`` and cells that every rank gives whole.
 
-    The nodes of a cell are equispaced and in Basix's order.
+    The nodes of a cell are equispaced and in Basix's order. ``scattered`` cells may be isolated.
     """
     x = np.asarray(x, dtype=dtype).reshape(len(x), -1)
     cells = np.asarray(cells, dtype=np.int64)
@@ -38,8 +47,8 @@ def from_arrays(comm, cell_name, x, cells, degree=1, dtype=np.float64, ghost_mod
     element = basix.ufl.element(
         "Lagrange", cell_name, degree, lagrange_variant=variant, shape=x.shape[1:], dtype=dtype
     )
-    # ParMETIS, the default, fails on a cell without neighbours.
-    method = graph.partitioner_scotch if len(cells) == 1 else graph.partitioner
+    # ParMETIS, the default, fails on a rank whose cells have no neighbours.
+    method = graph.partitioner_scotch if len(cells) == 1 or scattered else graph.partitioner
     if comm.rank != 0:
         x, cells = x[:0], cells[:0]
     partitioner = mesh.create_cell_partitioner(method(), ghost_mode, 2) if comm.size > 1 else None

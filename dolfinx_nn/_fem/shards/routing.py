@@ -51,7 +51,7 @@ class Router:
                 np.flatnonzero(found.states == INSIDE),
                 np.flatnonzero(found.states != INSIDE),
             )
-            found = _select(found, own)
+            found = found.select(own)
         legs = [Leg(own, None, found)]
         for widened in (False, True)[: 1 + nearest]:
             if any_rank(self._comm, len(left)):
@@ -77,8 +77,4 @@ class Router:
         kept = np.flatnonzero(route.send(won))
         received = np.diff(np.searchsorted(kept, np.cumsum(route.received)), prepend=0)
         route = Route(comm, np.bincount(ranks[won], minlength=comm.size), received)
-        return Leg(points[won], route, _select(found, kept))
-
-
-def _select(found: Located, rows: Ints) -> Located:
-    return Located(*(array.take(rows, axis=0) for array in found))
+        return Leg(points[won], route, found.select(kept))
