@@ -9,11 +9,11 @@ import numpy as np
 from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
 from dolfinx_nn._kernels.jit import device, inline, signed
-from dolfinx_nn._kernels.newton import enter, jacobian, negligible, output
+from dolfinx_nn._kernels.newton import enter, iterate, jacobian, linearise, negligible, output
 from dolfinx_nn._kernels.ownership import below_apex, margin, worst_facet
 from dolfinx_nn._kernels.tables import Index, Reference
-from dolfinx_nn._kernels.unrolled import run
 from dolfinx_nn._kernels.vectors import EPS, Matrix, Vector
+from dolfinx_nn._kernels.walk import in_frame
 
 
 @device
@@ -48,9 +48,12 @@ def closest_affine(
                 v.combine(spans[1], edges),
                 v.combine(spans[2], edges),
             )
-            along = v.apply(v.dual(images, signed(row[1])), rest)
-            here = v.add(here, v.combine(along, spans))
-            rest = v.subtract(rest, v.combine(along, images))
+            K = v.dual(images, signed(row[1]))
+            # In a thin cell, the first pass errs along the long edges by far more than rounding.
+            for _ in range(2):
+                along = v.apply(K, rest)
+                here = v.add(here, v.combine(along, spans))
+                rest = v.subtract(rest, v.combine(along, images))
         feasible = worst_facet(reference.planes, here)[0] >= -4.0 * EPS
         if face == 0:
             if feasible:
@@ -66,11 +69,18 @@ def closest_affine(
     return best, max(best_face, 0), best_offset
 
 
-@device
-def linearise(program: Program, values: Any, X: Vector, tdim: int) -> None:
-    """Run the Newton program at one reference point."""
-    v.store(values, 1, tdim, X)
-    run(program, values, 0, len(program.rows))
+@inline
+def _near_node(index: Index, cell: int, x: Vector) -> Vector:
+    """A reference point close to the cell's nearest node. The map may be singular right there."""
+    centre, X, nearest = v.ZERO, v.ZERO, np.inf
+    for node in range(len(index.points)):
+        point = v.load(index.points[node], 0, index.points.shape[1])
+        centre = v.add(centre, v.scaled(point, 1.0 / len(index.points)))
+        position = v.load(index.x[index.nodes[cell, node]], 0, index.x.shape[1])
+        distance = v.norm(v.subtract(x, position))
+        if distance < nearest:
+            X, nearest = point, distance
+    return v.add(v.scaled(X, 0.9), v.scaled(centre, 0.1))
 
 
 @inline
@@ -83,18 +93,15 @@ def closest_bent(
     program leaves it at the result.
     """
     gdim, tdim = index.x.shape[1], len(reference.axes)
-    centre, X, nearest = v.ZERO, v.ZERO, np.inf
-    for node in range(len(index.points)):
-        point = v.load(index.points[node], 0, tdim)
-        centre = v.add(centre, v.scaled(point, 1.0 / len(index.points)))
-        distance = v.norm(v.subtract(x, v.load(index.x[index.nodes[cell, node]], 0, gdim)))
-        if distance < nearest:
-            X, nearest = point, distance
-    # The map may be singular at a vertex.
-    X = v.add(v.scaled(X, 0.9), v.scaled(centre, 0.1))
     values[0] = 1.0
     enter(index, values, cell, x, gdim, tdim)
-    linearise(program, values, X, tdim)
+    # Distances mislead in a thin cell. Newton's method does not, for a point in or at the cell.
+    X = below_apex(in_frame(index.frames[cell], x, gdim)[0], reference.apex)
+    X = iterate(program, values, X, tdim, reference.apex)
+    change = output(program, values, 0, tdim)
+    if not (v.largest(change) < 1e-6 and worst_facet(reference.planes, X)[0] > -0.01):
+        X = _near_node(index, cell, x)
+        linearise(program, values, X, tdim)
     face, previous = 0, np.inf
     for _ in range(200):
         offset = output(program, values, tdim, gdim)
@@ -111,7 +118,7 @@ def closest_bent(
         tangent = v.apply(jacobian(program, values, gdim, tdim), change)
         after = v.dot(output(program, values, tdim, gdim), tangent)
         # Far from a curved face the step overshoots. Go back to where the slope would vanish.
-        if before > 0.0 and after < -0.1 * before:
+        if size > 1e-6 and before > 0.0 and after < -0.1 * before:
             X = v.add(start, v.scaled(change, before / (before - after)))
             linearise(program, values, X, tdim)
     return X, face, v.scaled(output(program, values, tdim, gdim), 1.0 / index.maps[cell, 0])

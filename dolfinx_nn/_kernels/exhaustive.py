@@ -51,7 +51,8 @@ def ask(
         return strength, X, 0, v.ZERO
     least, facet = worst_facet(reference.planes, X)
     inward = v.combine(v.load(reference.planes[facet], 1, 3), K)
-    bound = max(-least / v.norm(inward), off_surface(X, tdim))
+    noise = 8.0 * v.EPS * (1.0 + v.dot(v.combine((1.0, 1.0, 1.0), v.absolute(K)), v.magnitudes(r)))
+    bound = max(-(least + noise) / v.norm(inward), 0.5 * off_surface(X, tdim))
     if bound > reach:
         return -np.inf, X, 0, (bound, 0.0, 0.0)
     edges = vertex_edges(index.x, index.nodes[cell], reference.axes)

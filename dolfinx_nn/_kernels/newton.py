@@ -8,12 +8,12 @@ import numpy as np
 
 from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
-from dolfinx_nn._kernels.jit import inline, jit, unsigned
+from dolfinx_nn._kernels.jit import device, inline, jit, unsigned
 from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim, worst_facet
 from dolfinx_nn._kernels.simd import LANES, carve, prefetch, prefetch_run
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, UNSURE, Index, Located, Reference
 from dolfinx_nn._kernels.tiles import fetch
-from dolfinx_nn._kernels.unrolled import execute
+from dolfinx_nn._kernels.unrolled import execute, run
 from dolfinx_nn._kernels.vectors import EPS, Matrix, Vector
 from dolfinx_nn._kernels.walk import in_frame, neighbour
 from dolfinx_nn._space import Floats, Ints
@@ -50,6 +50,25 @@ def output(program: Program, values: Any, start: int, size: int) -> Vector:
         values[rows[start + 1]] if size > 1 else 0.0,
         values[rows[start + 2]] if size > 2 else 0.0,
     )
+
+
+@device
+def linearise(program: Program, values: Any, X: Vector, tdim: int) -> None:
+    """Run the Newton program at one reference point."""
+    v.store(values, 1, tdim, X)
+    run(program, values, 0, len(program.rows))
+
+
+@inline
+def iterate(program: Program, values: Any, X: Vector, tdim: int, apex: bool) -> Vector:
+    """Newton's method for one point. Its last step is left in ``values``, and not taken."""
+    for iteration in range(ITERATIONS + 1):
+        linearise(program, values, X, tdim)
+        change = output(program, values, 0, tdim)
+        if iteration == ITERATIONS or v.dot(change, change) < negligible(X[2], apex):
+            break
+        X = below_apex(v.add(X, change), apex)
+    return X
 
 
 @inline

@@ -11,7 +11,7 @@ from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
 from dolfinx_nn._kernels.jit import inline
 from dolfinx_nn._kernels.lanes import change_basis
-from dolfinx_nn._kernels.newton import CROSSINGS, ITERATIONS, conclude, enter, negligible, output
+from dolfinx_nn._kernels.newton import CROSSINGS, conclude, enter, iterate
 from dolfinx_nn._kernels.ownership import below_apex
 from dolfinx_nn._kernels.tables import INSIDE, MOVING, OUTSIDE, UNSURE, Index, Located, Reference
 from dolfinx_nn._kernels.unrolled import run
@@ -63,13 +63,7 @@ def find(
             break
         values[0] = 1.0
         enter(index, values, cell, x, gdim, tdim)
-        for iteration in range(ITERATIONS + 1):
-            v.store(values, 1, tdim, X)
-            run(program, values, 0, len(program.rows))
-            change = output(program, values, 0, tdim)
-            if iteration == ITERATIONS or v.dot(change, change) < negligible(X[2], reference.apex):
-                break
-            X = below_apex(v.add(X, change), reference.apex)
+        iterate(program, values, X, tdim, reference.apex)
         state, cell, X = conclude(
             index, links, reference, program, values, x, cell, rounding, gdim, tdim
         )

@@ -139,4 +139,10 @@ def dual(edges: Matrix, count: int) -> Matrix:
         c = scaled(c, 1.0 / largest(c))
         c = scaled(c, 1.0 / norm(c))
     factor = 1.0 / dot(a, cross(b, c))
-    return scaled(cross(b, c), factor), scaled(cross(c, a), factor), scaled(cross(a, b), factor)
+    K = scaled(cross(b, c), factor), scaled(cross(c, a), factor), scaled(cross(a, b), factor)
+    # For a needle, Cramer's rule errs by its aspect ratio squared. A Newton step mends that.
+    return (
+        add(K[0], combine(subtract((1.0, 0.0, 0.0), apply((a, b, c), K[0])), K)),
+        add(K[1], combine(subtract((0.0, 1.0, 0.0), apply((a, b, c), K[1])), K)),
+        add(K[2], combine(subtract((0.0, 0.0, 1.0), apply((a, b, c), K[2])), K)),
+    )

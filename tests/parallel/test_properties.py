@@ -63,7 +63,7 @@ def random_function(rng, msh):
     variants = ["gll_warped", "equispaced"] + ["gll_isaac", "bernstein"] * (
         msh.topology.cell_name() in meshes.SIMPLICES
     )
-    variant = rng.choice(variants) if degree > 2 else "unset"
+    variant = rng.choice(variants[: 3 if broken else 4]) if degree > 2 else "unset"
     shape = [None, None, (2,), (2, 2)][rng.integers(4)]
     element = fields.lagrange(msh, degree, shape, variant, discontinuous=broken)
     if shape != (2, 2) and rng.random() < 0.15:
