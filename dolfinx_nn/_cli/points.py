@@ -18,7 +18,9 @@ _AXIS = re.compile(
     r"\s*(?:[(\[].*[)\]])?\s*",
     re.IGNORECASE,
 )
-_STARTS_AS_NUMBER = re.compile(r"\s*[-+−]?[.,]?\d")
+# A number, or what stands where one is missing.
+_VALUE = re.compile(r"\s*(?:[-+−]?[.,]?\d|(?:[-+]?inf|nan|n/?a|#[A-Z/0]+[!?]?)\s*$)", re.IGNORECASE)
+_SUMMARY = re.compile(r"\s*(?:(?:grand )?total|sum|mean|average):?\s*", re.IGNORECASE)
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -50,6 +52,11 @@ def _parse(lines: list[str], gdim: int, decimal: str | None) -> Floats:
     for number, cells in rows:
         if len(cells) <= max(chosen) or (len(cells) > width and "".join(cells[width:]).strip()):
             raise ValueError(f"line {number} has {len(cells)} columns, and not {width}: {cells}.")
+    for number, cells in rows[-3:]:
+        if any(map(_SUMMARY.fullmatch, cells)):
+            raise ValueError(
+                f"line {number} looks like a summary, and no point: {cells}. Remove it."
+            )
     texts = [cells[k] for _, cells in rows for k in chosen]
     joined = "\0".join(texts).replace("−", "-")
     decimal = decimal or _decimal(joined, delimiter)
@@ -103,7 +110,7 @@ def _layout(rows: list[Row], gdim: int) -> tuple[int, int, list[int]]:
     names = ", ".join("xyz"[:gdim])
     for position, (number, cells) in enumerate(rows):
         filled = [cell for cell in cells if cell.strip()]
-        if _STARTS_AS_NUMBER.match(filled[0]):
+        if _VALUE.match(filled[0]):
             if len(filled) not in (gdim, 3):
                 raise ValueError(
                     f"line {number} has {len(filled)} columns, and no header above it says which "

@@ -89,7 +89,7 @@ def closest_bent(
 ) -> tuple[Vector, int, Vector]:
     """Like :func:`closest_affine`, for a bent cell, by projecting onto its tangent cells in turn.
 
-    The iterates stay in the cell, where the map is one to one. ``values`` is left as the Newton
+    After the start, the iterates stay in the cell, where the map is one to one. ``values`` is left as the Newton
     program leaves it at the result.
     """
     gdim, tdim = index.x.shape[1], len(reference.axes)
@@ -103,7 +103,7 @@ def closest_bent(
         X = _near_node(index, cell, x)
         linearise(program, values, X, tdim)
     face, previous = 0, np.inf
-    for _ in range(200):
+    for iteration in range(200):
         offset = output(program, values, tdim, gdim)
         edges = v.transposed(jacobian(program, values, gdim, tdim))
         goal, face, _ = closest_affine(reference, edges, X, offset)
@@ -117,8 +117,9 @@ def closest_bent(
         linearise(program, values, X, tdim)
         tangent = v.apply(jacobian(program, values, gdim, tdim), change)
         after = v.dot(output(program, values, tdim, gdim), tangent)
-        # Far from a curved face the step overshoots. Go back to where the slope would vanish.
-        if size > 1e-6 and before > 0.0 and after < -0.1 * before:
+        # Far from a curved face the step overshoots. Go back to where the slope would vanish,
+        # unless the step came from outside the cell.
+        if iteration > 0 and size > 1e-6 and before > 0.0 and after < -0.1 * before:
             X = v.add(start, v.scaled(change, before / (before - after)))
             linearise(program, values, X, tdim)
     return X, face, v.scaled(output(program, values, tdim, gdim), 1.0 / index.maps[cell, 0])

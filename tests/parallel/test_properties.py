@@ -16,6 +16,8 @@ from support import fields, meshes, oracle
 
 COMM = MPI.COMM_WORLD
 EPS = 2.0**-52
+# The added cases have points just inside or outside thin, turned cells.
+CASES = {*range(int(os.environ.get("DOLFINX_NN_CASES", 30))), 112, 124, 266, 663, 1174, 1876, 2813}
 HIGHEST = {"prism": 2, "pyramid": 1, "hexahedron": 3, "tetrahedron": 5}
 
 
@@ -71,7 +73,7 @@ def random_function(rng, msh):
     return fields.random(msh, element, dtype=rng.choice([np.float64] * 4 + [np.complex128]))
 
 
-@pytest.mark.parametrize("case", range(int(os.environ.get("DOLFINX_NN_CASES", 30))))
+@pytest.mark.parametrize("case", sorted(CASES))
 def test_random_field(case, shared_path):
     rng = np.random.default_rng([case, COMM.size])
     msh, holes = random_mesh(rng)
