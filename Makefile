@@ -4,6 +4,7 @@ PYTHON ?= python3
 ENV ?= .env
 MICROMAMBA ?= $(or $(shell command -v micromamba),.micromamba/bin/micromamba)
 RANKS ?= 2 3 4
+BENCH ?= points calls building shards
 # Seconds after which mpiexec ends a run, so that a deadlock fails the tests.
 MPI_TIMEOUT ?= 600
 
@@ -12,7 +13,7 @@ READY := $(ENV)/.ready
 # The environment is activated, since DOLFINx and torch.compile look for its compilers.
 RUN := "$(MICROMAMBA)" run --prefix "$(PREFIX)"
 
-.PHONY: demo test test-serial test-parallel lint bench env
+.PHONY: demo test test-serial test-parallel test-install lint docs bench env
 .NOTPARALLEL:
 
 demo: env
@@ -30,6 +31,12 @@ test-parallel: env
 	        python -m mpi4py -m pytest -q -x -p no:cacheprovider tests/parallel || exit 1; \
 	done
 
+test-install: env
+	$(RUN) bash tools/check_install.sh "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+
+docs: env
+	$(RUN) sphinx-build --quiet --fail-on-warning docs build/docs
+
 lint: env
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
@@ -37,7 +44,10 @@ lint: env
 	$(RUN) lint-imports --no-cache --no-logo
 
 bench: env
-	$(RUN) python benchmarks/bench_points.py
+	$(RUN) python -m pip install --quiet --requirement benchmarks/requirements.txt
+	for part in $(BENCH); do \
+	    OMP_NUM_THREADS=1 $(RUN) python benchmarks/bench_$$part.py || exit 1; \
+	done
 
 env: $(READY) | $(MICROMAMBA)
 
