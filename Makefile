@@ -52,7 +52,7 @@ bench: env
 env: $(READY) | $(MICROMAMBA)
 
 $(READY): environment.yml pyproject.toml | $(MICROMAMBA)
-	cmp -s environment.yml "$(ENV)/environment.yml" || "$(MICROMAMBA)" create --yes --quiet \
+	cmp -s environment.yml "$(ENV)/environment.yml" || "$(MICROMAMBA)" create --yes \
 	    --prefix "$(PREFIX)" --override-channels --channel conda-forge --file environment.yml
 	cp environment.yml "$(ENV)/environment.yml"
 	$(RUN) python -m pip install --quiet --no-deps --no-build-isolation --editable .

@@ -1,7 +1,7 @@
 """``refine_geometric``: check the input, cut the cells, and build the new mesh."""
 
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import basix.ufl
 import numpy as np
@@ -130,7 +130,7 @@ def _create_like(msh: Mesh, cells: NDArray, x: NDArray) -> Mesh:
     """Build a mesh with the cell type, dtype, ghost mode and name of ``msh``. Collective."""
     comm, topology, gdim = msh.comm, msh.topology, msh.geometry.dim
     # On a manifold, any number of cells may meet in a facet.
-    links: Any = 2 if gdim == topology.dim else None
+    links = 2 if gdim == topology.dim else 2**30
     partitioner = None
     if comm.size > 1:
         # A mesh shows its ghost mode only where ranks meet. If none do, ghosts are the safe choice.
