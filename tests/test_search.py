@@ -22,7 +22,7 @@ def u():
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_no_point_on_a_facet_is_lost(cell, order, dtype):
-    order = 1 if cell == "pyramid" else order
+    order = min(order, meshes.HIGHEST.get(cell, 2))
     msh = meshes.box(
         COMM, cell, 3, jitter=0.1, order=order, warp=fields.bend, shift=3, shuffle=True
     )
@@ -34,7 +34,7 @@ def test_no_point_on_a_facet_is_lost(cell, order, dtype):
 
 @pytest.mark.parametrize("cell", meshes.CELLS)
 def test_points_next_to_a_facet_get_their_own_cell(cell):
-    order = 1 if cell == "pyramid" else 2
+    order = meshes.HIGHEST.get(cell, 2)
     msh = meshes.box(COMM, cell, 3, jitter=0.1, order=order, warp=fields.bend)
     u = fields.random(msh, 1)
     X = basix.create_lattice(msh.basix_cell(), 3, basix.LatticeType.equispaced, True)

@@ -13,7 +13,6 @@ from support import fields, meshes, oracle
 from support.fields import assert_equals, distance
 
 COMM = MPI.COMM_SELF
-HIGHEST = {"prism": 2, "pyramid": 1}
 
 
 @pytest.mark.parametrize(
@@ -31,9 +30,9 @@ def test_degrees(cell, degree):
 @pytest.mark.parametrize("cell", meshes.CELLS)
 @pytest.mark.parametrize("order", [1, 2, 3])
 def test_distorted_and_curved_cells(cell, order):
-    order = min(order, HIGHEST.get(cell, 3))
+    order = min(order, meshes.HIGHEST.get(cell, 3))
     msh = meshes.box(COMM, cell, 2, jitter=0.1, order=order, warp=fields.bend, shuffle=True)
-    u = fields.random(msh, HIGHEST.get(cell, 3))
+    u = fields.random(msh, meshes.HIGHEST.get(cell, 3))
     net = dnn.to_torch(u)
     assert_equals(net, u, per_cell=40)
     assert dnn.verify(net, u).ok

@@ -25,7 +25,7 @@ def everyones(u):
 @pytest.mark.parametrize("ghost_mode", GHOSTS)
 @pytest.mark.parametrize("cell", meshes.CELLS)
 def test_every_rank_holds_the_whole_field(cell, ghost_mode):
-    degree = {"prism": 2, "pyramid": 1}.get(cell, 4)
+    degree = meshes.HIGHEST.get(cell, 4)
     options = {
         "order": min(degree, 2),
         "warp": fields.bend,

@@ -18,7 +18,7 @@ COMM = MPI.COMM_WORLD
 EPS = 2.0**-52
 # The added cases have points just inside or outside thin, turned cells.
 CASES = {*range(int(os.environ.get("DOLFINX_NN_CASES", 30))), 112, 124, 266, 663, 1174, 1876, 2813}
-HIGHEST = {"prism": 2, "pyramid": 1, "hexahedron": 3, "tetrahedron": 5}
+HIGHEST = meshes.HIGHEST | {"hexahedron": 3, "tetrahedron": 5}
 
 
 def random_mesh(rng):

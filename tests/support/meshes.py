@@ -5,12 +5,16 @@ import itertools
 
 import basix
 import basix.ufl
+import dolfinx
 import numpy as np
 from dolfinx import graph, mesh
 from dolfinx.mesh import GhostMode
 
 SIMPLICES = ("interval", "triangle", "tetrahedron")
 CELLS = (*SIMPLICES, "quadrilateral", "hexahedron", "prism", "pyramid")
+OLD = dolfinx.__version__.startswith("0.10")
+# The highest degrees that DOLFINx itself can build without crashing.
+HIGHEST = {"prism": 1 if OLD else 2, "pyramid": 1}
 
 # The cells that fill a unit cube, by its corners (bit k of a corner is coordinate k; 8 is the
 # centre).
@@ -51,8 +55,14 @@ def from_arrays(
     method = graph.partitioner_scotch if len(cells) == 1 or scattered else graph.partitioner
     if comm.rank != 0:
         x, cells = x[:0], cells[:0]
-    partitioner = mesh.create_cell_partitioner(method(), ghost_mode, 2) if comm.size > 1 else None
+    partitioner = cell_partitioner(method(), ghost_mode, 2) if comm.size > 1 else None
     return mesh.create_mesh(comm, cells, element, x, partitioner=partitioner)
+
+
+def cell_partitioner(method, ghost_mode, links):
+    """In DOLFINx 0.10 too, which takes no number of links."""
+    more = [] if OLD else [links]
+    return mesh.create_cell_partitioner(method, ghost_mode, *more)
 
 
 def box(

@@ -1,9 +1,10 @@
 """``refine_geometric``: check the input, cut the cells, and build the new mesh."""
 
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import basix.ufl
+import dolfinx
 import numpy as np
 import ufl
 from dolfinx import graph
@@ -140,7 +141,8 @@ def _create_like(msh: Mesh, cells: NDArray, x: NDArray) -> Mesh:
         mode = GhostMode.none if ghost_vertices and not ghost_cells else GhostMode.shared_facet
         # ParMETIS, the default, fails on a rank whose cells have no neighbours.
         method = getattr(graph, "partitioner_scotch", graph.partitioner)
-        partitioner = create_cell_partitioner(method(), mode, links)
+        more: list[Any] = [] if dolfinx.__version__.startswith("0.10") else [links]
+        partitioner = create_cell_partitioner(method(), mode, *more)
     dtype = msh.geometry.x.dtype
     element = basix.ufl.element("Lagrange", topology.cell_name(), 1, shape=(gdim,), dtype=dtype)
     fine = create_mesh(comm, cells, ufl.Mesh(element), x, partitioner, links)
