@@ -57,8 +57,10 @@ def from_snapshots(
     tails = np.sqrt(np.cumsum(np.square(U * sigma)[:, ::-1], axis=1)[:, ::-1]) / sizes[:, None]
     rank = int((tails.max(axis=0) > 0.9 * tol).sum())
     weights = np.ascontiguousarray((U * sigma)[:, :rank])
+    # The smoothest kernels predict best, but their rounding errors make the surrogate noisy in mu.
+    slack = min(0.4 * tol, 1e-9)
     with together(comm):
-        fitted = fit_branch(mu, weights, sizes, 0.4 * tol) if comm.rank == 0 else None
+        fitted = fit_branch(mu, weights, sizes, slack) if comm.rank == 0 else None
     branch, logarithmic, errors = comm.bcast(fitted)
     error = np.sqrt(np.mean(np.square(errors) + np.square(tails[:, rank : rank + 1]).sum(axis=1)))
     trunk = join(comm, replace(part, coefficients=np.vstack([mean, Vt[:rank] @ Q])), "raise")
