@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import ufl
 from dolfinx import fem
 from mpi4py import MPI
 from torch import nn
@@ -154,3 +155,23 @@ def test_to_function_gives_no_zeros_for_uncovered_points():
         with pytest.raises(ValueError, match="9 of 9 points"):
             dnn.to_function(model, V)
     assert distance(dnn.to_function(layers, u.function_space).x.array, u.x.array) < 1e-14
+
+
+def test_training_on_the_residual_does_not_depend_on_the_mesh():
+    def losses(n):
+        u = fem.Function(fem.functionspace(meshes.box(COMM, "triangle", n), ("Lagrange", 2)))
+        v = ufl.TestFunction(u.function_space)
+        F = (ufl.inner(ufl.grad(u), ufl.grad(v)) - v) * ufl.dx
+        loss = dnn.residual_loss(F, u, [problems.dirichlet(u.function_space, 0.0, left)])
+        model, history = mlp(), []
+        optimiser = torch.optim.SGD(model.parameters(), 0.02)
+        for _ in range(30):
+            optimiser.zero_grad()
+            (value := loss(model)).backward()
+            optimiser.step()
+            history.append(value.item())
+        return history
+
+    coarse, fine = losses(4), losses(32)
+    assert fine == pytest.approx(coarse, rel=0.02)
+    assert fine[-1] < 0.1 * fine[0]

@@ -271,3 +271,8 @@ def test_long_batches_round_like_short_ones(order):
         assert torch.equal(y[::5000], f(x[::5000]))
         (total,) = torch.autograd.grad(y.sum(), net.coefficients)
         assert total.numpy() @ u.x.array == pytest.approx(expected.sum(), rel=1e-10)
+
+
+def test_a_square_of_a_micron():
+    u = fields.random(meshes.box(COMM, "triangle", 8, scale=1e-6), 1)
+    assert_equals(dnn.to_torch(u), u, per_cell=20)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,24 @@ from dolfinx_nn._lazy import fetch, optional
 _ROWS_PER_WRITE = 1 << 14
 
 
-def run_convert(arguments: Namespace) -> None:
-    """Convert a checkpoint."""
-    first = fetch("_fem.checkpoint", "is_first_rank")()
-    with tqdm(total=4, disable=None if first else True, leave=False, initial=-1) as bar:
+@contextmanager
+def _progress(steps: int, hidden: bool | None = None) -> Iterator[Callable[[str], None]]:
+    """Give what announces each step. By default, the bar shows on a terminal only."""
+    layout = "{desc} {bar} {n}/{total} [{elapsed}]"
+    with tqdm(total=steps, disable=hidden, leave=False, bar_format=layout) as bar:
 
         def begin(step: str) -> None:
             bar.update()
             bar.set_description(step)
 
+        yield begin
+
+
+def run_convert(arguments: Namespace) -> None:
+    """Convert a checkpoint."""
+    first = fetch("_fem.checkpoint", "is_first_rank")()
+    # Under mpiexec, no rank sees the terminal.
+    with _progress(4, not first) as begin:
         report = fetch("_fem.checkpoint", "convert")(arguments, begin)
     if first:
         print(f"{report}\nsaved {arguments.output}")
@@ -55,15 +65,13 @@ def run_info(arguments: Namespace) -> None:
 
 def run_eval(arguments: Namespace) -> None:
     """Evaluate at the points of a file."""
-    model, output = load_field(arguments.network), arguments.output
-    if (
-        output
-        and output.exists()
-        and any(output.samefile(p) for p in (arguments.network, arguments.points))
-    ):
-        raise ValueError(f"The output would overwrite {output}, which is an input.")
-    x = read_points(arguments.points, model.gdim, arguments.decimal)
-    table = columns(model, x, arguments.outside, arguments.grad)
+    with _progress(3) as begin:
+        begin("loading")
+        model, output = load_field(arguments.network), arguments.output
+        begin("reading points")
+        x = read_points(arguments.points, model.gdim, arguments.decimal)
+        begin("evaluating")
+        table = columns(model, x, arguments.outside, arguments.grad)
     with ExitStack() as stack:
         draft: Path | None = output and stack.enter_context(replacing(output))
         if draft and output.suffix.lower() == ".npy":
@@ -79,7 +87,11 @@ def run_eval(arguments: Namespace) -> None:
 
 def run_export(arguments: Namespace) -> None:
     """Write ONNX."""
-    export_onnx(load_field(arguments.network), arguments.output)
+    with _progress(2) as begin:
+        begin("loading")
+        model = load_field(arguments.network)
+        begin("exporting")
+        export_onnx(model, arguments.output)
 
 
 def run_plot(arguments: Namespace) -> None:

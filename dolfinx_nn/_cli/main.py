@@ -6,6 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from dolfinx_nn._lazy import fetch
 
@@ -58,10 +59,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _protect_inputs(arguments: dict[str, Any]) -> None:
+    output = arguments.get("output")
+    inputs = [arguments[name] for name in ("checkpoint", "network", "points") if name in arguments]
+    if output and output.exists() and any(map(output.samefile, inputs)):
+        raise ValueError(f"The output would overwrite {output}, which is an input.")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
+        _protect_inputs(vars(arguments))
         fetch("_cli.commands", f"run_{arguments.command}")(arguments)
     except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
         if not isinstance(error, BrokenPipeError):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from dolfinx_nn._kernels import vectors as v
-from dolfinx_nn._kernels.jit import jit, signed
+from dolfinx_nn._kernels.jit import inline, jit
 from dolfinx_nn._kernels.tables import Index
-from dolfinx_nn._kernels.tree import STACK, allowance, box_distance, build_tree, next_leaf
+from dolfinx_nn._kernels.tree import STACK, allowance, build_tree, leaf_range, next_leaf
+from dolfinx_nn._kernels.vectors import Vector
 from dolfinx_nn._space import Floats, Ints
 
-BOXES_PER_PART = 64
+BOXES_PER_PART = 16
 
 
 def outline(index: Index) -> Floats:
@@ -44,6 +45,28 @@ class Outlines:
         return points[order], parts[order]
 
 
+@inline
+def _is_near(box: Floats, x: Vector, reach: float) -> bool:
+    gdim, near = len(box) // 2, True
+    gaps = v.upper(v.subtract(v.load(box, 0, gdim), x), v.subtract(x, v.load(box, gdim, gdim)))
+    for gap in gaps:
+        near &= gap <= reach
+    return near
+
+
+@inline
+def _reach(extents: Floats, boxes: Floats, order: Ints, x: Vector, stack: Ints) -> float:
+    """A bound on the distance to the mesh: each box holds a cell, within its farthest corner."""
+    gdim, reach = extents.shape[1] // 2, np.inf
+    stack[0], top = 1, 1
+    while top > 0:
+        start, stop, top = next_leaf(boxes, len(order), stack, top, x, reach, 0.0)
+        for box in order[start:stop]:
+            low, high = v.load(extents[box], 0, gdim), v.load(extents[box], gdim, gdim)
+            reach = min(reach, v.norm(v.upper(v.subtract(x, low), v.subtract(high, x))))
+    return reach
+
+
 @jit
 def _pair(
     extents: Floats,
@@ -58,22 +81,29 @@ def _pair(
     stack: Ints,
 ) -> int:
     """Write the pairs as far as they fit, and count them all."""
-    gdim, count = points.shape[1], 0
+    gdim, nleaves, count = points.shape[1], len(boxes) // 2, 0
     for p in range(len(points)):
-        x, reach = v.load(points[p], 0, gdim), np.inf if nearest else 0.0
-        # Each box holds a cell, so its farthest corner bounds the distance to the mesh.
-        for listing in range(1 - nearest, 2):
-            stack[0], top = 1, signed(len(order) > 0 and v.dot(x, x) < np.inf)
-            while top > 0:
-                start, stop, top = next_leaf(boxes, len(order), stack, top, x, reach, rounding)
-                for box in order[start:stop]:
-                    low, high = v.load(extents[box], 0, gdim), v.load(extents[box], gdim, gdim)
-                    if not listing:
-                        reach = min(reach, v.norm(v.upper(v.subtract(x, low), v.subtract(high, x))))
-                    elif last[parts[box]] != p:
-                        if box_distance(low, high, x) <= reach + allowance(low, high, x, rounding):
-                            last[parts[box]] = p
-                            if count < pairs.shape[1]:
-                                pairs[0, count], pairs[1, count] = p, parts[box]
-                            count += 1
+        x, reach = v.load(points[p], 0, gdim), 0.0
+        if not (len(order) > 0 and v.dot(x, x) < np.inf):
+            continue
+        if nearest:
+            reach = _reach(extents, boxes, order, x, stack)
+        # In the maximum norm, and with the allowance of the largest box, the test needs no root.
+        reach += allowance(v.load(boxes[1], 0, gdim), v.load(boxes[1], gdim, gdim), x, rounding)
+        stack[0], top = 1, 1
+        while top > 0:
+            top -= 1
+            node = stack[top]
+            if node < nleaves:
+                for child in (2 * node, 2 * node + 1):
+                    stack[top] = child
+                    top += _is_near(boxes[child], x, reach)
+                continue
+            start, stop = leaf_range(node - nleaves, nleaves, len(order))
+            for box in order[start:stop]:
+                if (last[parts[box]] != p) & _is_near(extents[box], x, reach):
+                    last[parts[box]] = p
+                    if count < pairs.shape[1]:
+                        pairs[0, count], pairs[1, count] = p, parts[box]
+                    count += 1
     return count

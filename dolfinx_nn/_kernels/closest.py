@@ -89,8 +89,8 @@ def closest_bent(
 ) -> tuple[Vector, int, Vector]:
     """Like :func:`closest_affine`, for a bent cell, by projecting onto its tangent cells in turn.
 
-    After the start, the iterates stay in the cell, where the map is one to one. ``values`` is left as the Newton
-    program leaves it at the result.
+    After the start, the iterates stay in the cell, where the map is one to one. ``values`` is left
+    as the Newton program leaves it at the result.
     """
     gdim, tdim = index.x.shape[1], len(reference.axes)
     values[0] = 1.0

@@ -1,20 +1,17 @@
-"""How the kernels are compiled and cached."""
+"""How the kernels are compiled."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import re
-import zlib
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core.ccallback import CFunc
+
+from dolfinx_nn._kernels.disk import cached, stamp
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,25 +25,10 @@ unsigned: Any = np.uint64
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
-@cache
-def _stamp(module: str) -> int:
-    """A checksum of a module of this package, and of all those that it imports.
-
-    Numba notices a change to a kernel's own file only, and not to the functions that it calls.
-    """
-    path = Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py")
-    if not path.is_file():
-        return 0
-    source = path.read_text("utf-8")
-    imports = re.findall(r"^from (dolfinx_nn\S+) import \W*(\w+)", source, re.MULTILINE)
-    stamps = [(_stamp(parent), _stamp(f"{parent}.{name}")) for parent, name in imports]
-    return zlib.crc32(f"{source}{stamps}".encode())
-
-
 def jit(function: F) -> F:
     """Compile a kernel that Python calls, on first use, and cache it on disk."""
-    function.__qualname__ += f"_{_stamp(function.__module__):08x}"
-    return cast(F, _cached(_njit(**_OPTIONS, no_cfunc_wrapper=True)(function)))
+    function.__qualname__ += f"_{stamp(function.__module__):08x}"
+    return cast(F, cached(_njit(**_OPTIONS, no_cfunc_wrapper=True)(function)))
 
 
 def callback(generate: Callable[..., Any], identity: str) -> Any:
@@ -60,9 +42,9 @@ def callback(generate: Callable[..., Any], identity: str) -> Any:
     body = intrinsic(lambda _, table: (signature, generate))
     # Numba cannot cache a closure, so the function gets the generator as its one global.
     function = FunctionType(_calls_body.__code__, {"_body": body, "__name__": __name__})
-    digest = hashlib.sha256(f"{_stamp(generate.__module__)}{identity}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{stamp(generate.__module__)}{identity}".encode()).hexdigest()
     function.__qualname__ = f"program_{digest[:32]}"
-    compiled = _cached(CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS)))
+    compiled = cached(CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS)))
     compiled.compile()
     return compiled
 
@@ -72,13 +54,6 @@ _body: Any = None
 
 def _calls_body(table: Any) -> None:
     _body(table)
-
-
-def _cached(kernel: Any) -> Any:
-    # Where no cache folder can be written, each process compiles for itself.
-    with contextlib.suppress(RuntimeError):
-        kernel.enable_caching()
-    return kernel
 
 
 def device(function: F, **options: Any) -> F:

@@ -64,9 +64,9 @@ def allowance(low: Vector, high: Vector, x: Vector, rounding: float) -> float:
 
 
 @inline
-def _cells_under(node: int, depth: int, ncells: int) -> tuple[int, int]:
-    position = node - (1 << depth)
-    return (position * ncells) >> depth, ((position + 1) * ncells) >> depth
+def leaf_range(position: int, width: int, ncells: int) -> tuple[int, int]:
+    """The range in ``order`` under one of the ``width`` nodes of a level."""
+    return position * ncells // width, (position + 1) * ncells // width
 
 
 @inline
@@ -94,8 +94,8 @@ def next_leaf(
         if not box_distance(low, high, x) <= reach + allowance(low, high, x, rounding):
             continue
         if node >= nleaves:
-            leaf = node - nleaves
-            return leaf * ncells // nleaves, (leaf + 1) * ncells // nleaves, top
+            start, stop = leaf_range(node - nleaves, nleaves, ncells)
+            return start, stop, top
         low, high = _corners(boxes, 2 * node)
         left = box_distance(low, high, x)
         low, high = _corners(boxes, 2 * node + 1)
@@ -122,7 +122,11 @@ def _fill_cell_boxes(x: Floats, nodes: Ints, bulge: Floats, boxes: Floats, centr
 def _select(keys: Floats, order: Ints, spare: Ints, start: int, stop: int, middle: int) -> None:
     """Rearrange ``order[start:stop]`` so that no key before ``middle`` exceeds one after it."""
     while stop - start > 1:
-        a, b, c = keys[order[start]], keys[order[middle]], keys[order[stop - 1]]
+        # Samples at irregular places: the ends and the middle are worst cases on structured meshes.
+        count = stop - start
+        a = keys[order[start + (732_050_807 + middle) % count]]
+        b = keys[order[start + (618_033_989 + start) % count]]
+        c = keys[order[start + (414_213_563 + stop) % count]]
         pivot = max(min(a, b), min(max(a, b), c))
         below, above, equal = start, stop, start
         for i in range(start, stop):
@@ -145,10 +149,10 @@ def _select(keys: Floats, order: Ints, spare: Ints, start: int, stop: int, middl
 @jit
 def _split(centres: Floats, spare: Ints, order: Ints, nleaves: int) -> None:
     """Halve each node's cells along the axis on which their centres spread most."""
-    ncells, gdim, depth = len(order), len(centres), 0
+    ncells, gdim, level = len(order), len(centres), 1
     for node in range(1, nleaves):
-        depth += node >> (depth + 1)
-        start, stop = _cells_under(node, depth, ncells)
+        level *= 1 + (node == 2 * level)
+        start, stop = leaf_range(node - level, level, ncells)
         widest, width = 0, 0.0
         for axis in range(gdim):
             least, most = np.inf, -np.inf
@@ -157,7 +161,7 @@ def _split(centres: Floats, spare: Ints, order: Ints, nleaves: int) -> None:
                 least, most = min(least, key), max(most, key)
             if most - least > width:
                 widest, width = axis, most - least
-        middle = _cells_under(2 * node, depth + 1, ncells)[1]
+        middle = leaf_range(2 * (node - level), 2 * level, ncells)[1]
         _select(centres[widest], order, spare, start, stop, middle)
 
 
@@ -169,7 +173,7 @@ def _fit_boxes(cells: Floats, order: Ints, boxes: Floats) -> None:
         leaf = node - nleaves
         start, stop = (2 * node, 2 * node + 2)
         if leaf >= 0:
-            start, stop = leaf * ncells // nleaves, (leaf + 1) * ncells // nleaves
+            start, stop = leaf_range(leaf, nleaves, ncells)
         for i in range(start, stop):
             corners = _corners(cells, order[i]) if leaf >= 0 else _corners(boxes, i)
             low, high = v.lower(low, corners[0]), v.upper(high, corners[1])

@@ -43,25 +43,22 @@ class ShardProbe(Probe):
         points = points.double()
         if agreed[1] and not points.requires_grad:
             points = points.detach().requires_grad_()
-        legs, lost = shard.router.assign(as_array(points), agreed[0], outside == "nearest")
+        here, legs, lost = shard.router.assign(as_array(points), agreed[0], outside == "nearest")
         if outside != "nan" and any_rank(comm, len(lost)):
             counts, totals, examples = zip(
                 *comm.allgather((len(lost), len(points), points[lost[:1]].tolist()))
             )
             raise outside_error(sum(counts), sum(totals), sum(examples, [])[0], outside)
-        self._legs = []
-        for own, route, found in legs:
-            arrived = points if len(legs) == 1 else points.index_select(0, torch.from_numpy(own))
+        # Without cells there are no stand-ins, whose derivatives would be finite.
+        own = points.detach() if legs and shard.cells.owned == 0 else points
+        self._own, self._legs = Probe(shard, own, outside, Site(here, False)), []
+        for chosen, route, found in legs:
+            places = torch.from_numpy(chosen)
+            arrived = send(route, points.index_select(0, places))
             site = Site(found, bool((found.states != INSIDE).any()))
-            self._legs.append(
-                (route, Probe(shard, send(route, arrived) if route else arrived, outside, site))
-            )
-        self._lost = points[lost]
-        self._order = None
-        if len(legs) > 1:
-            order = np.empty(len(points), np.int64)
-            order[np.concatenate([*(leg.points for leg in legs), lost])] = np.arange(len(points))
-            self._order = torch.from_numpy(order)
+            self._legs.append((places, route.reverse(), Probe(shard, arrived, outside, site)))
+        self._lost_places = torch.from_numpy(lost)
+        self._lost = points[self._lost_places] if len(lost) else points.new_empty(0, 1)
 
     def __call__(self, coefficients: Any = None) -> Tensor:
         """The field. ``coefficients`` are this rank's owned DOFs."""
@@ -89,7 +86,7 @@ class ShardProbe(Probe):
         """The rows of this rank's points, with a column for each global DOF."""
         shard, zeros = self._shard, torch.zeros(len(self._lost))
         with together(shard.comm):
-            rows = {probe: probe.rows() for _, probe in self._legs}
+            rows = {probe: probe.rows() for probe in (self._own, *(leg[2] for leg in self._legs))}
         numbers = torch.from_numpy(shard.dofs.to_global())
         columns = self._collect(lambda probe: numbers[rows[probe][0]], 0, zeros)
         entries = self._collect(lambda probe: rows[probe][1], 0, zeros * math.nan)
@@ -111,15 +108,14 @@ class ShardProbe(Probe):
 
     def _collect(self, answer: Callable[[Probe], Tensor], axis: int, filler: Tensor) -> Tensor:
         """Bring the answers, whose points lie along one axis, back into the callers' order."""
-        parts = []
-        for route, probe in self._legs:
-            parts.append(send(route.reverse(), answer(probe), axis) if route else answer(probe))
-        if self._order is None:
-            return parts[0]
-        shape = parts[0].shape
-        filler = filler.to(parts[0].dtype).reshape((len(filler),) + (1,) * (len(shape) - axis - 1))
-        parts.append(filler.expand(*shape[:axis], len(filler), *shape[axis + 1 :]))
-        return torch.cat(parts, axis).index_select(axis, self._order)
+        y = answer(self._own)
+        for places, route, probe in self._legs:
+            y = y.index_copy(axis, places, send(route, answer(probe), axis))
+        if len(filler):
+            filler = filler.to(y.dtype).reshape((-1,) + (1,) * (y.ndim - axis - 1))
+            filler = filler.expand(*y.shape[:axis], len(filler), *y.shape[axis + 1 :])
+            y = y.index_copy(axis, self._lost_places, filler)
+        return y
 
 
 def _check_plain(tensor: Tensor) -> None:

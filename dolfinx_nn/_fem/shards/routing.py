@@ -16,16 +16,16 @@ from dolfinx_nn._space import Floats, Ints
 
 
 class Leg(NamedTuple):
-    """Points that some rank answers for.
+    """Points that travel to the ranks that answer for them.
 
     Attributes:
         points: Which of this rank's points those are, in the order of the route.
-        route: How they travel. None for those that stay.
+        route: How they travel.
         found: Where the points that come to this rank lie in its cells.
     """
 
     points: Ints
-    route: Route | None
+    route: Route
     found: Located
 
 
@@ -38,27 +38,25 @@ class Router:
         parts = allgather_rows(comm, np.full(len(own), comm.rank))
         self._outlines = Outlines(allgather_rows(comm, own), parts)
 
-    def assign(self, x: Floats, eps: float, nearest: bool) -> tuple[list[Leg], Ints]:
+    def assign(self, x: Floats, eps: float, nearest: bool) -> tuple[Located, list[Leg], Ints]:
         """Share out the points, by the rule of the serial search. Collective.
 
         Returns:
-            The same number of legs on each rank, and this rank's points that are on none.
+            Where the points lie in this rank's cells, with a stand-in for those that are not
+            clearly there; the legs of those, equally many on each rank; and the points on none.
         """
         found, unsettled = locate(*self._mesh, x, eps, False, quick=True)
-        own, left = np.arange(len(x)), np.empty(0, np.int64)
-        if unsettled:
-            own, left = (
-                np.flatnonzero(found.states == INSIDE),
-                np.flatnonzero(found.states != INSIDE),
-            )
-            found = found.select(own)
-        legs = [Leg(own, None, found)]
+        legs, left = [], np.flatnonzero(found.states if unsettled else [])
+        if len(self._mesh[0].order):
+            found.cells[left], found.states[left] = 0, INSIDE
+            for column in found.X.T:
+                column[left] = 0.25
         for widened in (False, True)[: 1 + nearest]:
             if any_rank(self._comm, len(left)):
                 leg = self._ask(x.take(left, axis=0), eps, widened)
                 legs.append(leg._replace(points=left[leg.points]))
                 left = np.delete(left, leg.points)
-        return legs, left
+        return found, legs, left
 
     def _ask(self, x: Floats, eps: float, nearest: bool) -> Leg:
         """Send each point to all ranks that may hold it, and choose the best answer."""
