@@ -21,11 +21,13 @@ POINTS = 10**6
 
 def rate(evaluate, x, expected):
     """Million points per second, on as many points as take about half a second; and the error."""
-    count = int(min(len(x), max(1000, 0.5 * 1000 / seconds(lambda: evaluate(x[:1000]), 0, 1))))
-    error = np.abs(
-        np.reshape(evaluate(x[:count]), (count, -1)) - expected[:count].reshape(count, -1)
-    )
-    return count / seconds(lambda: evaluate(x[:count]), 0, 1) / 1e6, float(np.median(error))
+    count = 1000
+    for _ in range(3):
+        taken = seconds(lambda n=count: evaluate(x[:n]), 0, 1)
+        speed, count = count / taken, int(min(len(x), max(1000, 0.5 * count / taken)))
+    count = min(count, 20_000)
+    difference = np.reshape(evaluate(x[:count]), (count, -1)) - expected[:count].reshape(count, -1)
+    return speed / 1e6, float(np.median(np.abs(difference)))
 
 
 def others(u, x):
@@ -70,9 +72,9 @@ def main(names):
         *("Case", "Cells", "M points/s", "Per-cell points, time", "DOLFINx", "Ratio"),
         *("Fastest other peer", "Ratio"),
     )
-    results = {}
-    for name in names:
-        u = cases.field(name)
+    # Gmsh crashes once NGSolve has loaded its own OpenCASCADE, so all meshes are made first.
+    results, fields = {}, {name: cases.field(name) for name in names}
+    for name, u in fields.items():
         net = dnn.to_torch(u)
         x, even = (net.sample(POINTS, per_cell=choice)[0] for choice in (False, True))
         ours, ours_even = (POINTS / seconds(lambda p=p, f=net: f(p)) / 1e6 for p in (x, even))

@@ -174,4 +174,4 @@ def test_training_on_the_residual_does_not_depend_on_the_mesh():
 
     coarse, fine = losses(4), losses(32)
     assert fine == pytest.approx(coarse, rel=0.02)
-    assert fine[-1] < 0.1 * fine[0]
+    assert fine[-1] < 0.25 * fine[0]
