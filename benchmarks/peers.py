@@ -105,7 +105,7 @@ def warp(u, polynomial):
     wp.config.log_level = wp.LOG_WARNING
     x, cells, degree = _simplices(u)
     gdim = x.shape[1]
-    if degree > (4 if gdim == 2 else 3):
+    if degree > 3:
         return None
     vector, kind = (wp.vec2, wf.Trimesh2D) if gdim == 2 else (wp.vec3, wf.Tetmesh)
     msh = kind(wp.array(cells, dtype=int), wp.array(x, dtype=vector), build_bvh=True)

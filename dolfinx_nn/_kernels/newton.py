@@ -9,13 +9,13 @@ import numpy as np
 from dolfinx_nn._cells.interpreter import Program
 from dolfinx_nn._kernels import vectors as v
 from dolfinx_nn._kernels.jit import device, inline, jit, unsigned
-from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim, worst_facet
+from dolfinx_nn._kernels.ownership import CLEAR, below_apex, claim
 from dolfinx_nn._kernels.simd import LANES, carve, prefetch, prefetch_run
 from dolfinx_nn._kernels.tables import INSIDE, OUTSIDE, UNSURE, Index, Located, Reference
 from dolfinx_nn._kernels.tiles import fetch
 from dolfinx_nn._kernels.unrolled import execute, run
 from dolfinx_nn._kernels.vectors import EPS, Matrix, Vector
-from dolfinx_nn._kernels.walk import in_frame, neighbour
+from dolfinx_nn._kernels.walk import in_frame, neighbour, worst_plane
 from dolfinx_nn._space import Floats, Ints
 
 ITERATIONS = 10
@@ -91,7 +91,7 @@ def bent_claim(
     program: Program, values: Any, planes: Floats, X: Vector, gdim: int, tdim: int
 ) -> tuple[float, int]:
     """:func:`claim`, where the Newton program has converged to ``X``."""
-    least, facet = worst_facet(planes, X)
+    least, facet = worst_plane(planes, X, tdim)
     if least > CLEAR:
         return 2.0, facet
     K = _output_matrix(program, values, tdim + gdim + gdim * tdim, tdim, gdim)
@@ -172,7 +172,7 @@ def invert(
     cells, X, states = found
     gdim, tdim, width = len(kind[0]), len(kind[1]), index.maps.shape[1]
     table, ids, owners = carve(scratch)
-    links = index.frames.view(np.int32)
+    links, apex = index.frames.view(np.int32), reference.apex and tdim == 3
     active = inside = 0
     for p in range(len(points)):
         queue[active] = p
@@ -201,7 +201,7 @@ def invert(
                     target[lane] = (target[lane] - origin[lane]) * scale[lane]
             for iteration in range(ITERATIONS + 1):
                 execute(program, code, table, 0)
-                if iteration == ITERATIONS or not _advance(program, table, tdim, reference.apex):
+                if iteration == ITERATIONS or not _advance(program, table, tdim, apex):
                     break
             for lane in range(min(LANES, waiting - first)):
                 p, values = ids[lane], table[:, lane]

@@ -149,6 +149,6 @@ def constants(shape: Shape) -> tuple[tuple[int, ...], ...]:
 def _walk(
     index: Index, shape: Shape, x: Floats, rounding: float, found: Located, steps: int = STEPS
 ) -> int:
-    reference, kind = reference_tables(shape.cell), constants(shape)[::2]
+    reference, kind = reference_tables(shape.cell), constants(shape)
     tables = index.frames, index.bend, index.grids, index.seeds, reference.planes, reference.apex
     return walk(*tables, kind, x, rounding, steps, *found, np.empty(BLOCK, np.uint32))

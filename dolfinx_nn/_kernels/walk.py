@@ -70,13 +70,13 @@ def _worst_barycentric(X: Vector, gdim: int) -> tuple[float, int]:
 
 
 @inline
-def _worst_plane(planes: Floats, X: Vector, gdim: int) -> tuple[float, int]:
+def worst_plane(planes: Floats, X: Vector, tdim: int) -> tuple[float, int]:
     """:func:`worst_facet`, unrolled. It hides the facet in the margin's last bits, to sort both."""
     least = np.inf
-    for turn in range(2 * gdim):
+    for turn in range(2 * tdim):
         facet = min(turn, len(planes) - 1)
         here = planes[unsigned(facet), 0]
-        for axis in range(gdim):
+        for axis in range(tdim):
             here += planes[unsigned(facet), 1 + axis] * X[axis]
         here = signed(np.float64(here).view(np.int64) & -8 | facet).view(np.float64)
         least = here if here < least else least
@@ -116,7 +116,7 @@ def step(
         The point's state, the cell that it is in or moves to, and its coordinates in the frame.
     """
     X, K, r = in_frame(frames[unsigned(cell)], x, gdim)
-    least, facet = _worst_barycentric(X, gdim) if plain else _worst_plane(planes, X, gdim)
+    least, facet = _worst_barycentric(X, gdim) if plain else worst_plane(planes, X, tdim)
     bent = 0.0 if plain or len(bend) == 0 else bend[unsigned(cell)]
     if bent > 0.0:
         # Frames of bent cells overlap and leave gaps. A growing slack ends a walk to and fro.
@@ -159,11 +159,10 @@ def walk(
     All points of a block take one step before any takes the next. That hides the wait for memory
     and needs no branch on the outcome. Without ``grids``, the walks start at ``cells``.
 
-    ``kind`` is a pair of tuples of length ``gdim`` and ``plain``, so that both are constants of
+    ``kind`` holds tuples of length ``gdim``, ``tdim`` and ``plain``, which makes those constants of
     the compiled code. ``queue`` has room for a block.
     """
-    gdim, plain = len(kind[0]), len(kind[1]) > 0
-    tdim = gdim if plain else X.shape[1]
+    gdim, tdim, plain = len(kind[0]), len(kind[1]), len(kind[2]) > 0
     links = frames.view(np.int32)
     width = 2 << gdim
     inside = 0
@@ -203,7 +202,7 @@ def walk(
                 state, cell, here = step(
                     frames, links, bend, planes, point, own[p], taken, rounding, gdim, tdim, plain
                 )
-                v.store(own_X[p], 0, tdim, here if plain else below_apex(here, apex))
+                v.store(own_X[p], 0, tdim, here if plain else below_apex(here, apex and tdim == 3))
                 own[p] = cell
                 own_states[p] = OUTSIDE if state == MOVING else state
                 for line in range(0, width, 8):
