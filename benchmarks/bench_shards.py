@@ -83,7 +83,7 @@ def measure():
     results["traffic"] = [traffic(comm, lambda x=x: net(x)) for x in (own, scattered)]
     if comm.size <= 2:
         calls = lambda: dnn.to_torch(u, gather=False), lambda: net(own), lambda: net(scattered)
-        results["times"] = [slowest(comm, call, 5) for call in calls]
+        results["times"] = [slowest(comm, call, n) for call, n in zip(calls, (5, 25, 25))]
         results["times"].append(POINTS * peers(u, scattered, net(scattered).numpy(force=True)))
     if comm.rank == 0:
         print(json.dumps(results))

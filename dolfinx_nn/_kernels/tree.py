@@ -149,9 +149,8 @@ def _select(keys: Floats, order: Ints, spare: Ints, start: int, stop: int, middl
 @jit
 def _split(centres: Floats, spare: Ints, order: Ints, nleaves: int) -> None:
     """Halve each node's cells along the axis on which their centres spread most."""
-    ncells, gdim, level = len(order), len(centres), 1
-    for node in range(1, nleaves):
-        level *= 1 + (node == 2 * level)
+    ncells, gdim, node, level = len(order), len(centres), 1, 1
+    for _ in range(nleaves - 1):
         start, stop = leaf_range(node - level, level, ncells)
         widest, width = 0, 0.0
         for axis in range(gdim):
@@ -163,6 +162,13 @@ def _split(centres: Floats, spare: Ints, order: Ints, nleaves: int) -> None:
                 widest, width = axis, most - least
         middle = leaf_range(2 * (node - level), 2 * level, ncells)[1]
         _select(centres[widest], order, spare, start, stop, middle)
+        # Depth first, so that a subtree's cells stay in the cache until it is done.
+        if 2 * level < nleaves:
+            node, level = 2 * node, 2 * level
+        else:
+            while node & 1:
+                node, level = node >> 1, level >> 1
+            node += 1
 
 
 @jit
