@@ -48,6 +48,7 @@ def large(net):
         step,
         lambda: torch.autograd.grad(laplacian(net, x), c, weights),
         lambda: net(x, batch),
+        lambda many=x.repeat(10, 1): net(many),
     ]
     ratios = [seconds(call) / forward for call in calls]
     torch.set_num_threads(2)
@@ -76,7 +77,12 @@ def main(names):
     fields = {name: cases.field(name) for name in names}
     row = table(
         *("Case", "`net(x)`, ms", "Value and gradient", "Forward and backward", "Adam step"),
-        *("Laplacian and backward", "16 coefficient vectors", "Speed-up on 2 threads"),
+        *(
+            "Laplacian and backward",
+            "16 coefficient vectors",
+            "10 million points",
+            "Speed-up on 2 threads",
+        ),
     )
     for name, u in fields.items():
         row(name, *large(dnn.to_torch(u)))

@@ -4,6 +4,7 @@ Usage: bench_points.py [CASE or FILE.msh ...]. A peer that is not installed is l
 """
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import cases
@@ -79,8 +80,11 @@ def main(names):
         x, even = (net.sample(POINTS, per_cell=choice)[0] for choice in (False, True))
         ours, ours_even = (POINTS / seconds(lambda p=p, f=net: f(p)) / 1e6 for p in (x, even))
         padded = np.pad(x.numpy(), ((0, 0), (0, 3 - net.gdim)))
-        theirs, error = rate(peers.dolfinx(u), padded, net(x).numpy(force=True))
-        assert error < 1e-9, f"DOLFINx differs by {error}."
+        theirs = np.nan
+        # DOLFINx's Newton method gives up on some curved cells.
+        with suppress(RuntimeError):
+            theirs, error = rate(peers.dolfinx(u), padded, net(x).numpy(force=True))
+            assert error < 1e-9, f"DOLFINx differs by {error}."
         found = {}
         if name not in cases.KINDS and net.affine:
             found = others(u, padded)

@@ -142,6 +142,7 @@ for own, title in zip(
 axes[0].legend()
 axes[3].loglog(hp[0], hp[1], "o-", label="size $M$")
 axes[3].loglog(hp[0], hp[2], "s-", label="depth")
-axes[3].set_xlabel("degree $p$")
+axes[3].set_xticks([], minor=True)
+axes[3].set(xlabel="degree $p$", xticks=hp[0], xticklabels=hp[0].astype(int))
 axes[3].legend()
 save(figure, "convergence")
