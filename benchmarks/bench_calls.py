@@ -34,7 +34,7 @@ def large(net):
         probe = net.at(x)
         return probe(), probe.grad()
 
-    batch = c.detach().repeat(16, 1)
+    batch, many = c.detach().repeat(16, 1), x.repeat(10, 1)
     optimiser = torch.optim.Adam(net.parameters(), 1e-6)
 
     def step():
@@ -48,7 +48,7 @@ def large(net):
         step,
         lambda: torch.autograd.grad(laplacian(net, x), c, weights),
         lambda: net(x, batch),
-        lambda many=x.repeat(10, 1): net(many),
+        lambda: net(many),
     ]
     ratios = [seconds(call) / forward for call in calls]
     torch.set_num_threads(2)

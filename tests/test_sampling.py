@@ -44,6 +44,7 @@ def test_samples_are_uniform(cell):
     x, w = net.sample(40_000, generator=seeded())
     assert w.sum().item() == pytest.approx(1) and w.std() < 1e-18
     assert (net.locate(x) >= 0).all()
+    assert net.sample(1000, boundary=True)[0].min() == 0
     for column in x.T:
         assert (torch.histc(column, 10, 0, 1) - 4000).abs().max() < 300
     assert torch.equal(x, net.sample(40_000, generator=seeded())[0])

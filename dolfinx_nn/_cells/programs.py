@@ -14,7 +14,7 @@ from dolfinx_nn._cells.interpreter import Program, interpret
 from dolfinx_nn._cells.polynomials import expand
 from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._cells.symbolic import Symbol, Tape
-from dolfinx_nn._space import Element, Floats
+from dolfinx_nn._space import Element, Floats, Mesh
 
 
 class Shape(NamedTuple):
@@ -141,6 +141,16 @@ def modes(cell: str, degree: int, X: Floats, axis: int | None = None) -> Floats:
 def tabulate(cell: str, element: Element, X: Floats, axis: int | None = None) -> Floats:
     """``(npoints, ndofs)``: an element's basis at reference points, or a derivative of it."""
     return modes(cell, element.degree, X, axis) @ element.matrix
+
+
+def blend(mesh: Mesh, X: Floats) -> Floats:
+    """``(npoints, nodes per cell)``: the weights of a cell's nodes in the images of points.
+
+    Those that vanish are exactly zero, so that a point on a wall such as x = 0 stays on it.
+    """
+    table = tabulate(mesh.cell, mesh.element, X)
+    table[np.abs(table) < 1e-15 * mesh.element.degree**2] = 0.0
+    return table / table.sum(axis=1, keepdims=True)
 
 
 def node_points(cell: str, element: Element) -> Floats:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dolfinx_nn._cells.geometry import determinant
-from dolfinx_nn._cells.programs import tabulate
+from dolfinx_nn._cells.programs import blend, tabulate
 from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._cells.rules import gauss_rule, random_points
 from dolfinx_nn._space import Floats, Ints, Mesh
@@ -72,12 +73,8 @@ class Region:
         if wrong.any():
             what = "facet" if on_facets else "cell"
             raise ValueError(f"The mesh has no {what} {members[wrong][0].squeeze().tolist()}.")
-        self._cell, self._element, self._x, self._nodes = (
-            mesh.cell,
-            mesh.element,
-            mesh.x,
-            mesh.nodes,
-        )
+        # A copy of the record, since the table of known regions must not keep the mesh alive.
+        self._mesh = replace(mesh)
         self._parts = [_Part(mesh.cell, np.zeros(cell.tdim), np.eye(cell.tdim), np.unique(members))]
         if on_facets:
             self._parts = [
@@ -110,7 +107,7 @@ class Region:
         if n and not len(measures):
             raise ValueError("The region is empty, so no point can be drawn.")
         if n == 0:
-            return np.empty((0, self._x.shape[1])), np.empty(0)
+            return np.empty((0, self._mesh.gdim)), np.empty(0)
         if per_cell:
             rounds, rest = divmod(n, len(measures))
             members = np.tile(np.arange(len(measures)), rounds)
@@ -118,7 +115,7 @@ class Region:
             x, density = self._draw(members := rng.permutation(members), rng)
             weights = density * volumes[members] / np.bincount(members)[members]
             return x, weights * (measures.sum() / weights.sum())
-        x = np.empty((0, self._x.shape[1]))
+        x = np.empty((0, self._mesh.gdim))
         while len(x) < n:
             members = np.searchsorted(self._odds, rng.random(n - len(x)) * self._odds[-1])
             more, density = self._draw(members, rng)
@@ -130,7 +127,7 @@ class Region:
     @property
     def _extra_degree(self) -> int:
         """The degree of the Jacobian's determinant."""
-        return 0 if self._flat else CELLS[self._cell].tdim * self._element.degree - 1
+        return 0 if self._flat else CELLS[self._mesh.cell].tdim * self._mesh.element.degree - 1
 
     @cached_property
     def _sizes(self) -> tuple[Floats, Floats, Floats]:
@@ -150,7 +147,7 @@ class Region:
 
     def _draw(self, members: Ints, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """A point in each of these members, and the density of the measure there."""
-        x, density = np.empty((len(members), self._x.shape[1])), np.empty(len(members))
+        x, density = np.empty((len(members), self._mesh.gdim)), np.empty(len(members))
         first = 0
         for part in self._parts:
             own = np.flatnonzero((members >= first) & (members < first + len(part.cells)))
@@ -162,20 +159,21 @@ class Region:
 
     def _map(self, part: _Part, cells: Ints, X: Floats) -> tuple[Floats, Floats]:
         """Map ``(cells or 1, n, dim)`` points; give ``(cells, n, gdim)`` and their densities."""
-        x = np.empty((len(cells), X.shape[1], self._x.shape[1]))
+        x = np.empty((len(cells), X.shape[1], self._mesh.gdim))
         density = np.empty(x.shape[:2])
-        step = max(_CHUNK // X.shape[1], 1)
+        mesh, step = self._mesh, max(_CHUNK // X.shape[1], 1)
         for start in range(0, len(cells), step):
             rows = slice(start, start + step)
             if start == 0 or len(X) > 1:
                 here = part.origin + X[rows] @ part.edges
-                axes, flat = [None, *range(here.shape[2])], here.reshape(-1, here.shape[2])
-                tables = np.array([tabulate(self._cell, self._element, flat, a) for a in axes])
-                tables = tables.reshape(len(axes), *here.shape[:2], -1)
-            nodes = self._x[self._nodes[cells[rows]]]
-            jet = tables @ (nodes - nodes[:, :1])
-            x[rows] = nodes[:, :1] + jet[0]
-            density[rows] = _volume(np.einsum("ea,acng->egcn", part.edges, jet[1:]))
+                flat = here.reshape(-1, here.shape[2])
+                slopes = [tabulate(mesh.cell, mesh.element, flat, a) for a in range(flat.shape[1])]
+                tables = np.reshape(
+                    [blend(mesh, flat), *slopes], (1 + len(slopes), *here.shape[:2], -1)
+                )
+            nodes = mesh.x[mesh.nodes[cells[rows]]]
+            x[rows], jacobian = tables[0] @ nodes, tables[1:] @ (nodes - nodes[:, :1])
+            density[rows] = _volume(np.einsum("ea,acng->egcn", part.edges, jacobian))
         return x, density
 
 

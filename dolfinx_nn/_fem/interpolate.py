@@ -9,7 +9,7 @@ import torch
 from dolfinx import fem
 from torch import Tensor
 
-from dolfinx_nn._cells.programs import tabulate
+from dolfinx_nn._cells.programs import blend, tabulate
 from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._fem.collective import any_rank, together
 from dolfinx_nn._fem.elements import scalar_element
@@ -160,10 +160,7 @@ class Interpolation:
 
 def _mapped(mesh: Mesh, X: Floats) -> Floats:
     """``(ncells, n, gdim)``: the images of reference points."""
-    # Exact zeros keep points on a wall such as x = 0 exactly on it.
-    table = tabulate(mesh.cell, mesh.element, X)
-    table[np.abs(table) < 1e-14] = 0.0
-    return table / table.sum(axis=1, keepdims=True) @ mesh.x[mesh.nodes]
+    return blend(mesh, X) @ mesh.x[mesh.nodes]
 
 
 def _sources(part: Partition, dofs: Ints, sources: Ints) -> Tensor:
