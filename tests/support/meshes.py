@@ -14,7 +14,7 @@ SIMPLICES = ("interval", "triangle", "tetrahedron")
 CELLS = (*SIMPLICES, "quadrilateral", "hexahedron", "prism", "pyramid")
 OLD = dolfinx.__version__.startswith("0.10")
 # The highest degrees that DOLFINx itself can build without crashing.
-HIGHEST = {"prism": 1 if OLD else 2, "pyramid": 1}
+HIGHEST = dict.fromkeys(["prism", "pyramid"], 1 if OLD else 2)
 
 # The cells that fill a unit cube, by its corners (bit k of a corner is coordinate k; 8 is the
 # centre).
