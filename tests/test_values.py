@@ -260,14 +260,15 @@ def test_float_keeps_small_cells():
     assert distance(y, oracle.exact_on_simplices(u, x, cells)[0]) < 1e-6
 
 
-@pytest.mark.parametrize("order", [1, 2])
-def test_long_batches_round_like_short_ones(order):
-    u = fields.random(meshes.box(COMM, "triangle", 2, order=order, warp=fields.bend), 3, (2,))
+@pytest.mark.parametrize(("order", "degree"), [(1, 3), (2, 3), (1, 8)])
+def test_long_batches_round_like_short_ones(order, degree):
+    u = fields.random(meshes.box(COMM, "triangle", 2, order=order, warp=fields.bend), degree, (2,))
     x, _, values, gradients = oracle.sample(u, 7000)
     net = dnn.to_torch(u)
-    for f, expected in ((net, values), (net.grad, gradients)):
+    # Gradients grow with the square of the degree.
+    for f, expected, size in ((net, values, 1), (net.grad, gradients, (degree / 3) ** 2)):
         y = f(x)
-        assert distance(y, expected) < 1e-12
+        assert distance(y, expected) < 1e-12 * size
         assert torch.equal(y[::5000], f(x[::5000]))
         (total,) = torch.autograd.grad(y.sum(), net.coefficients)
         assert total.numpy() @ u.x.array == pytest.approx(expected.sum(), rel=1e-10)

@@ -28,7 +28,7 @@ def negligible(height: float, apex: bool) -> float:
 
     A pyramid's map bends ever more sharply as the third coordinate, ``height``, nears 1.
     """
-    return 1e-18 * abs(1.0 - height) + 16.0 * EPS * EPS if apex else 1e-18
+    return 1e-16 * abs(1.0 - height) + 16.0 * EPS * EPS if apex else 1e-16
 
 
 @inline

@@ -21,7 +21,6 @@ from dolfinx_nn._space import Floats
 WORTHWHILE = 50_000
 """The number of points from which a program is unrolled."""
 _MOST_TERMS = 4000
-_VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 run = inline(interpreter.run)
 
 
@@ -56,52 +55,58 @@ class _Value:
     """A vector, or a product of two that a sum can still take in with one rounding."""
 
     def __init__(self, builder: Any, *factors: Any) -> None:
-        self.builder, self.factors = builder, factors
+        self.builder, self.factors, self.kind = builder, factors, factors[0].type
 
     def emit(self) -> Any:
         if len(self.factors) == 2:
             self.factors = (self.builder.fmul(*self.factors),)
         return self.factors[0]
 
+    def vector(self, value: Any) -> Any:
+        """Another value or a number, as a vector like this one."""
+        return value.emit() if isinstance(value, _Value) else self.kind([value] * self.kind.count)
+
     def __mul__(self, other: Any) -> _Value:
-        return _Value(self.builder, self.emit(), _vector(other))
+        return _Value(self.builder, self.emit(), self.vector(other))
 
     def __radd__(self, total: Any) -> _Value:
-        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        name = f"llvm.fmuladd.v{WIDTH}f64"
+        kind, name = (
+            ir.FunctionType(self.kind, [self.kind] * 3),
+            f"llvm.fmuladd.v{self.kind.count}f64",
+        )
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return _Value(self.builder, self.builder.call(function, [*self.factors, _vector(total)]))
+        arguments = [*self.factors, self.vector(total)]
+        return _Value(self.builder, self.builder.call(function, arguments))
 
     def __add__(self, term: Any) -> _Value:
         if isinstance(term, _Value):
             return term.__radd__(self)
-        return _Value(self.builder, self.builder.fadd(self.emit(), _vector(term)))
+        return _Value(self.builder, self.builder.fadd(self.emit(), self.vector(term)))
 
     def __rtruediv__(self, other: float) -> _Value:
-        return _Value(self.builder, self.builder.fdiv(_vector(other), self.emit()))
+        return _Value(self.builder, self.builder.fdiv(self.vector(other), self.emit()))
 
     __rmul__ = __mul__
-
-
-def _vector(value: Any) -> Any:
-    return value.emit() if isinstance(value, _Value) else _VECTOR([value] * WIDTH)
 
 
 @cache
 def _compile(make: Any, *arguments: Any) -> Any:
     program: Program = make(*arguments)
     given = 1 + program.ninputs + program.nlinear
+    # The long recurrences of a high degree leave room for two registers at a time.
+    width = 2 * WIDTH if program.nlinear > 32 else WIDTH
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         number = cgutils.intp_t
-        with cgutils.for_range_slice(builder, number(0), number(LANES), number(WIDTH)) as (lane, _):
-            table = builder.gep(args[0], [lane])
-            inputs = [as_vector(builder, table, number(row * LANES)) for row in range(1, given)]
-            values = [_Value(builder, builder.load(row, align=8)) for row in inputs]
+        with cgutils.for_range_slice(builder, number(0), number(LANES), number(width)) as (lane, _):
+
+            def address(row: int) -> Any:
+                return as_vector(builder, args[0], builder.add(lane, number(row * LANES)), width)
+
+            values = [_Value(builder, builder.load(address(k), align=8)) for k in range(1, given)]
             for row, result in zip(program.outputs, interpreter.interpret(program, values)):
                 if row >= given:
-                    target = as_vector(builder, table, number(row * LANES))
-                    builder.store(_vector(result), target, align=8)
+                    builder.store(values[0].vector(result), address(row), align=8)
         return context.get_dummy_value()
 
     return callback(generate, repr(program))
