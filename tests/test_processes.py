@@ -68,7 +68,8 @@ for call in (
 """)
 
 
-def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
+def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "twice.py").write_text("""
 import sys, numba
 from numba.core.caching import IndexDataCacheFile
@@ -88,4 +89,4 @@ else:
 """)
     for mode in ("race", "use"):
         subprocess.run([sys.executable, tmp_path / "twice.py", mode], check=True)
-    assert len(list(tmp_path.glob("__pycache__/*.nbc"))) == 2
+    assert len(list(tmp_path.rglob("*.nbc"))) == 2

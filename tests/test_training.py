@@ -1,6 +1,7 @@
 """Constraints, corrections, fitting, and the way back into DOLFINx."""
 
 import copy
+import os
 
 import numpy as np
 import pytest
@@ -104,7 +105,9 @@ def train(rank, size, net, x, folder):
         optimiser.step()
     torch.save(model(x).detach(), folder / f"{size}-{rank}.pt")
     if size > 1:
-        torch.distributed.destroy_process_group()
+        # Gloo's threads can abort a process while the interpreter shuts down.
+        torch.distributed.barrier()
+        os._exit(0)
 
 
 def test_distributed_data_parallel(tmp_path, monkeypatch):
