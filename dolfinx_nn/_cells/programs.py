@@ -153,6 +153,11 @@ def blend(mesh: Mesh, X: Floats) -> Floats:
     return table / table.sum(axis=1, keepdims=True)
 
 
+def images(mesh: Mesh, X: Floats) -> Floats:
+    """``(ncells, npoints, gdim)``: where reference points lie in each cell."""
+    return blend(mesh, X) @ mesh.x[mesh.nodes]
+
+
 def node_points(cell: str, element: Element) -> Floats:
     """``(ndofs, tdim)``: where an element's nodes lie, as the DOF values of the coordinates."""
     degree = max(element.degree, 1)

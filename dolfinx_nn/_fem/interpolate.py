@@ -9,7 +9,7 @@ import torch
 from dolfinx import fem
 from torch import Tensor
 
-from dolfinx_nn._cells.programs import blend, tabulate
+from dolfinx_nn._cells.programs import images, tabulate
 from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._fem.collective import any_rank, together
 from dolfinx_nn._fem.elements import scalar_element
@@ -18,7 +18,7 @@ from dolfinx_nn._fem.shards.exchange import replicated
 from dolfinx_nn._fem.shards.shard import Shard
 from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._network.network import Network
-from dolfinx_nn._space import Element, Floats, Ints, Mesh, Space
+from dolfinx_nn._space import Element, Floats, Ints, Space
 from dolfinx_nn._surrogates.models import Model, as_field
 
 _POINTS_PER_CALL = 1 << 16
@@ -91,12 +91,9 @@ class Interpolation:
             self._last = model.space, None if any_rank(self.comm, sources is None) else sources
         if self._last[1] is None:
             return None
-        c = (
-            model.halo.complete(model.effective())
-            if isinstance(model, Shard)
-            else model.effective()
-        )
-        return (c if isinstance(model, Shard) else replicated(self.comm, c.cpu()))[self._last[1]]
+        if isinstance(model, Shard):
+            return model.halo.complete(model.effective())[self._last[1]]
+        return replicated(self.comm, model.effective().cpu())[self._last[1]]
 
     def points(self, model: Model) -> Tensor:
         """``(n, gdim)``: where the model is needed."""
@@ -150,17 +147,12 @@ class Interpolation:
             # On a facet, the model might answer for the other side. So stay clear of the facets.
             X += 2.0**-10 * (CELLS[space.mesh.cell].vertices.mean(axis=0) - X)
             matrix = np.linalg.inv(tabulate(space.mesh.cell, block.element, X))
-        x = _mapped(space.mesh, X).reshape(-1, space.mesh.gdim)
+        x = images(space.mesh, X).reshape(-1, space.mesh.gdim)
         dofs = block.dofmap.swapaxes(1, 2).reshape(-1, len(entries))
         if matrix is None:
             once = np.unique(dofs[:, 0], return_index=True)[1]
             x, dofs = x[once], dofs[once]
         return _Rule(x, entries, matrix, dofs)
-
-
-def _mapped(mesh: Mesh, X: Floats) -> Floats:
-    """``(ncells, n, gdim)``: the images of reference points."""
-    return blend(mesh, X) @ mesh.x[mesh.nodes]
 
 
 def _sources(part: Partition, dofs: Ints, sources: Ints) -> Tensor:
@@ -182,7 +174,7 @@ def _match(net: Network, part: Partition) -> Tensor | None:
         _same(a.element, b.element) for a, b in zip(ours.blocks, theirs.blocks)
     ):
         return None
-    centres = _mapped(ours.mesh, CELLS[ours.mesh.cell].vertices.mean(axis=0, keepdims=True))
+    centres = images(ours.mesh, CELLS[ours.mesh.cell].vertices.mean(axis=0, keepdims=True))
     cells = Network.probe(net, centres[:, 0], "nan").cells.numpy(force=True)
     if (cells < 0).any() or not np.array_equal(
         theirs.mesh.x[theirs.mesh.nodes[cells]], ours.mesh.x[ours.mesh.nodes]

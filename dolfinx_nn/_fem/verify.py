@@ -82,16 +82,15 @@ def _bind(model: Any, part: Partition, solved: bool) -> tuple[Evaluate, np.ndarr
     parameter = [*model.parameters()][-1]
     owned, given = np.atleast_2d(part.coefficients), None
     if model.basis if layered else not solved:
-        count, first = len(parameter) if layered else parameter.shape[-1], dofs.first
-        total, first = (dofs.owned, 0) if getattr(model, "is_shard", False) else (dofs.total, first)
+        # The last parameter is a network's coefficients, or the bias of a basis's last layer.
+        count, shard = parameter.shape[-1], not layered and model.is_shard
+        total, first = (dofs.owned, 0) if shard else (dofs.total, dofs.first)
         if count != total:
             raise ValueError(f"The model has {count} basis functions, but the space has {total}.")
         rng = np.random.default_rng(0)
         trial = rng.uniform(0.5, 1.0, (2, total)) * rng.choice([-1, 1], (2, total))
-        given, owned = (
-            torch.from_numpy(trial).to(parameter.device),
-            trial[:, first:][:, : dofs.owned],
-        )
+        given = torch.from_numpy(trial).to(parameter.device)
+        owned = trial[:, first : first + dofs.owned]
     elif not solved:
         raise ValueError("To compare a layered network with a space, build it with basis=True.")
 

@@ -113,15 +113,12 @@ def locate(
             return
         reference, program = reference_tables(shape.cell), packed(newton_program, shape)
         if not shape.affine:
-            code, kind = (
-                unrolled(len(x), newton_program, shape),
-                constants(shape)[:2],
-            )
+            code, kind = unrolled(len(x), newton_program, shape), constants(shape)[:2]
             space = workspace(height(program) + 3), np.empty(len(points) + 1, np.uint32)
             if invert(index, reference, program, code, kind, points, rounding, part, *space) == 0:
                 return
-        values, stack = np.empty(height(program)), np.empty(STACK, np.int64)
         if not quick:
+            values, stack = np.empty(height(program)), np.empty(STACK, np.int64)
             results = part, scores[start:stop]
             settle(index, reference, program, points, rounding, nearest, *results, values, stack)
         settled.append(start)

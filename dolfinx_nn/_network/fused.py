@@ -72,33 +72,31 @@ def _evaluate(prepared: Prepared, site: Site, order: int, c: Tensor) -> Tensor:
     return torch.from_numpy(out)
 
 
-class _Node(torch.autograd.Function):
-    """What both operations keep for their backward passes.
+def _keep(ctx: Any, x: Tensor, other: Tensor, task: tuple[Prepared, Site, int]) -> None:
+    """Keep what a backward pass needs.
 
     The tensors are not saved in PyTorch's way, which would free them after one pass: the next
     derivatives are computed once, and shared by all passes, such as those of a Laplacian.
     """
-
-    @staticmethod
-    def keep(ctx: Any, x: Tensor, other: Tensor, task: tuple[Prepared, Site, int]) -> None:
-        # The maps are linear in the other tensor, so it matters only for derivatives in x.
-        ctx.task, ctx.x, ctx.following = task, x, None
-        ctx.other, ctx.version = (other, other._version) if x.requires_grad else (None, 0)
-
-    @staticmethod
-    def other(ctx: Any) -> Tensor:
-        if ctx.other._version != ctx.version:
-            raise RuntimeError(
-                "The coefficients were modified by an inplace operation, such as an optimiser's "
-                "step, between the evaluation and its backward pass."
-            )
-        return ctx.other
+    # The maps are linear in the other tensor, so it matters only for derivatives in x.
+    ctx.task, ctx.x, ctx.following = task, x, None
+    ctx.other, ctx.version = (other, other._version) if x.requires_grad else (None, 0)
 
 
-class _Derivatives(_Node):
+def _kept(ctx: Any) -> Tensor:
+    """The other tensor of :func:`_keep`, if it is unchanged."""
+    if ctx.other._version != ctx.version:
+        raise RuntimeError(
+            "The coefficients were modified by an inplace operation, such as an optimiser's "
+            "step, between the evaluation and its backward pass."
+        )
+    return ctx.other
+
+
+class _Derivatives(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, c: Tensor, task: tuple[Prepared, Site, int]) -> Tensor:
-        _Node.keep(ctx, x, c, task)
+        _keep(ctx, x, c, task)
         return _evaluate(*task, c)
 
     @staticmethod
@@ -106,7 +104,7 @@ class _Derivatives(_Node):
         prepared, site, order = ctx.task
         by_x = by_c = None
         if is_wanted(ctx, 0):
-            c, following = _Node.other(ctx), ctx.following
+            c, following = _kept(ctx), ctx.following
             if following is None:
                 following = derivatives(prepared, site, order + 1, ctx.x, c)
                 ctx.following = following if torch.is_grad_enabled() and is_plain() else None
@@ -116,10 +114,10 @@ class _Derivatives(_Node):
         return by_x, by_c, None
 
 
-class _Transposed(_Node):
+class _Transposed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, task: tuple[Prepared, Site, int]) -> Tensor:
-        _Node.keep(ctx, x, weights, task)
+        _keep(ctx, x, weights, task)
         total = np.zeros((weights.shape[0], task[0].space.ndofs, weights.shape[1]))
         _sweep(*task, total, as_array(weights), True)
         return torch.from_numpy(total)
@@ -130,7 +128,7 @@ class _Transposed(_Node):
         by_x = by_weights = None
         if is_wanted(ctx, 0):
             following = derivatives(prepared, site, order + 1, ctx.x, c)
-            by_x = contract(_Node.other(ctx), following, prepared.shape.gdim, order)
+            by_x = contract(_kept(ctx), following, prepared.shape.gdim, order)
         if is_wanted(ctx, 1):
             by_weights = derivatives(prepared, site, order, ctx.x, c)
             # The sum does not depend on the weights of points that have no cell.

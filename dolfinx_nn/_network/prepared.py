@@ -64,9 +64,12 @@ class Prepared(nn.Module):
     def device_plans(self) -> list[Plan]:
         """The plans, with tensors on the buffers' device for arrays."""
         if not self._device_plans:
+            # Another thread must not see the list before it is complete.
+            plans = []
             for own in self.plans:
                 tables: list[Any] = [torch.from_numpy(array).to(self.device) for array in own[1:4]]
-                self._device_plans.append(Plan(own.degree, *tables))
+                plans.append(Plan(own.degree, *tables))
+            self._device_plans = plans
         return self._device_plans
 
     def is_intact(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor, nn
 
-from dolfinx_nn._cells.programs import blend, node_points
+from dolfinx_nn._cells.programs import images, node_points
 from dolfinx_nn._network.network import Network, check_whole
 from dolfinx_nn._network.points import as_points
 from dolfinx_nn._space import Floats, Space
@@ -71,7 +71,7 @@ def _envelope(space: Space, fixed: np.ndarray) -> Floats:
     mesh, values = space.mesh, np.ones(space.ndofs)
     for block in space.blocks if fixed.any() else ():
         positions = np.empty((space.ndofs, mesh.gdim))
-        x = blend(mesh, node_points(mesh.cell, block.element)) @ mesh.x[mesh.nodes]
+        x = images(mesh, node_points(mesh.cell, block.element))
         for dofs in block.dofmap.swapaxes(0, 1):
             positions[dofs] = x
             own = np.unique(dofs)
