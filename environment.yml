@@ -12,6 +12,7 @@ dependencies:
   - psutil>=5.9
   # Evaluating
   - pytorch-cpu>=2.13,<3
+  - lazy-loader>=0.4
   - numba>=0.61
   - numpy>=2,<2.5  # numba-cuda 0.30 does not start with 2.5
   - scipy>=1.13
@@ -27,6 +28,7 @@ dependencies:
   # Checks
   - pytest>=8
   - pytest-timeout>=2.3
+  - pytest-xdist>=3
   - hypothesis>=6
   - ruff=0.16
   - mypy=1.20

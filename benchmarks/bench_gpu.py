@@ -14,9 +14,9 @@ import torch
 from timing import seconds, table
 
 from dolfinx_nn import Network
-from dolfinx_nn._cells.programs import modes
-from dolfinx_nn._cells.reference import CELLS
+from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._space import Block, Element, Mesh, Space
+from dolfinx_nn._symbolic.tabulate import modes
 
 
 def polynomial(x, degree):

@@ -46,7 +46,7 @@ def traffic(comm, work):
     """The most messages and bytes that a rank sends to others in a call."""
     from mpi4py import MPI
 
-    from dolfinx_nn._fem.collective import Route
+    from dolfinx_nn._mpi.collectives import Route
 
     counts, send = np.zeros(2, int), Route.send
 

@@ -73,7 +73,7 @@ def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path, monkeypatc
     (tmp_path / "twice.py").write_text("""
 import sys, numba
 from numba.core.caching import IndexDataCacheFile
-from dolfinx_nn._kernels.disk import cached
+from dolfinx_nn._jit.cache import cached
 
 @cached
 @numba.njit

@@ -18,7 +18,7 @@ python -m pip wheel --quiet --no-deps --no-build-isolation "git+file://$checkout
 "$1" -m venv plain
 plain/bin/pip install --quiet torch==2.13.0 ./*.whl
 # A file in the place of each cache folder stops root too.
-for folder in plain/lib/python*/site-packages/dolfinx_nn/{,_kernels/}; do
+for folder in plain/lib/python*/site-packages/dolfinx_nn/{,*/}; do
     rm -rf "${folder}__pycache__" && touch "${folder}__pycache__"
 done
 chmod -R a-w plain

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dolfinx_nn._evaluate.search import outside_error
 from dolfinx_nn._files.api import load
+from dolfinx_nn._inputs import as_points
 from dolfinx_nn._layers.layered import Layered
-from dolfinx_nn._network.network import Network
-from dolfinx_nn._network.points import as_points
-from dolfinx_nn._network.search import outside_error
+from dolfinx_nn._models.network import Network
 from dolfinx_nn._space import Floats
 
 Field = Network | Layered

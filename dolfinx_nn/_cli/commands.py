@@ -17,7 +17,7 @@ from dolfinx_nn._cli.points import read_points
 from dolfinx_nn._files.api import load
 from dolfinx_nn._files.container import File, reading, replacing
 from dolfinx_nn._files.onnx import export_onnx
-from dolfinx_nn._lazy import fetch, optional
+from dolfinx_nn._optional import needs, needs_dolfinx
 
 _ROWS_PER_WRITE = 1 << 14
 
@@ -37,10 +37,12 @@ def _progress(steps: int, hidden: bool | None = None) -> Iterator[Callable[[str]
 
 def run_convert(arguments: Namespace) -> None:
     """Convert a checkpoint."""
-    first = fetch("_fem.checkpoint", "is_first_rank")()
+    with needs_dolfinx("convert"):
+        from dolfinx_nn._dolfinx.results import checkpoint
+    first = checkpoint.is_first_rank()
     # Under mpiexec, no rank sees the terminal.
     with _progress(4, not first) as begin:
-        report = fetch("_fem.checkpoint", "convert")(arguments, begin)
+        report = checkpoint.convert(arguments, begin)
     if first:
         print(f"{report}\nsaved {arguments.output}")
 
@@ -96,9 +98,8 @@ def run_export(arguments: Namespace) -> None:
 
 def run_plot(arguments: Namespace) -> None:
     """Draw a picture."""
-    optional("matplotlib", "matplotlib")
-    figure = fetch("_cli.plot", "draw")(
-        load_field(arguments.network), arguments.slice, arguments.component
-    )
+    with needs("matplotlib"):
+        from dolfinx_nn._cli.plot import draw
+    figure = draw(load_field(arguments.network), arguments.slice, arguments.component)
     with replacing(arguments.output) as draft:
         figure.savefig(draft, format=arguments.output.suffix[1:] or "png", dpi=150)

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dolfinx_nn._lazy import fetch
-
 _OUTSIDE = ("raise", "nan", "nearest")
 _VARIANTS = ["equispaced", "bernstein", "legendre"] + [
     f"{a}_{b}" for a in ("gll", "gl", "chebyshev") for b in ("warped", "isaac", "centroid")
@@ -71,7 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         _protect_inputs(vars(arguments))
-        fetch("_cli.commands", f"run_{arguments.command}")(arguments)
+        from dolfinx_nn._cli import commands
+
+        getattr(commands, f"run_{arguments.command}")(arguments)
     except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
         if not isinstance(error, BrokenPipeError):
             print(f"dolfinx-nn: {error}", file=sys.stderr)

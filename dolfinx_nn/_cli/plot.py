@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dolfinx_nn._cli.columns import Field, columns
-from dolfinx_nn._network.network import Network
+from dolfinx_nn._models.network import Network
 
 _PIXELS = 700
 

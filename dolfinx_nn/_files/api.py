@@ -11,8 +11,8 @@ from torch import nn
 from dolfinx_nn._files import layers, networks, parts, surrogates
 from dolfinx_nn._files.container import File, reading
 from dolfinx_nn._layers.layered import Layered
-from dolfinx_nn._lazy import fetch, starting
-from dolfinx_nn._network.network import Network
+from dolfinx_nn._models.network import Network
+from dolfinx_nn._optional import needs_dolfinx
 from dolfinx_nn._surrogates.surrogate import Surrogate
 
 
@@ -27,7 +27,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         OSError: If the file cannot be written.
     """
     if isinstance(model, Network) and model.is_shard:
-        fetch("_fem.shards.files", "save_shard")(model, Path(path))
+        from dolfinx_nn._mpi.files import save_shard
+
+        save_shard(model, Path(path))
     elif isinstance(model, Network):
         parts.replace(Path(path), *networks.pack(model))
     elif isinstance(model, Layered):
@@ -54,8 +56,10 @@ def load(path: str | os.PathLike[str], *, comm: Any = None, branch: nn.Module | 
     """
     path = Path(path)
     if comm is not None:
-        return fetch("_fem.shards.files", "load_shard")(path, comm)
-    with reading(path), starting():
+        with needs_dolfinx("Loading shards"):
+            from dolfinx_nn._mpi.files import load_shard
+        return load_shard(path, comm)
+    with reading(path):
         file = File(path)
         file.verify()
         kind = file.header["kind"]

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from dolfinx_nn._cells.reference import CELLS, check_degree
+from dolfinx_nn._evaluate.prepared import Prepared
 from dolfinx_nn._files import parts
 from dolfinx_nn._files.container import Arrays, checked
-from dolfinx_nn._kernels.search import build_index
-from dolfinx_nn._kernels.tables import Hints
-from dolfinx_nn._network.network import Network
-from dolfinx_nn._network.prepared import Prepared
+from dolfinx_nn._models.network import Network
+from dolfinx_nn._reference.cells import CELLS, check_degree
+from dolfinx_nn._search.locate import build_index
+from dolfinx_nn._search.tables import Hints
 from dolfinx_nn._space import MAX_ENTRIES, Block, Element, Mesh, Space
 
 # Raise this when the meaning of the search tables changes. Those of older files are then rebuilt.

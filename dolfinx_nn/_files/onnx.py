@@ -13,7 +13,7 @@ from dolfinx_nn._files.container import replacing
 from dolfinx_nn._layers.build import to_sequential
 from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._layers.modules import SparseLinear
-from dolfinx_nn._lazy import optional
+from dolfinx_nn._optional import needs
 from dolfinx_nn._space import Ints
 
 MAX_BYTES = 2**31 - 2**20
@@ -30,7 +30,8 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Raises:
         ValueError: If the model exceeds the 2 GB that an ONNX file can hold.
     """
-    onnx = optional("onnx", "onnx")
+    with needs("onnx"):
+        import onnx
     layers = model if isinstance(model, Layered) else to_sequential(model)  # type: ignore[arg-type]
     layers.check_layers()
     if sum(12 * len(m.rows) + 8 * m.out_features for m in layers.linear) * 1.125 > MAX_BYTES:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sparse
 
-from dolfinx_nn._cells.reference import CELLS
 from dolfinx_nn._layers.affine import Affine
 from dolfinx_nn._layers.circuit import copy_to_mesh
 from dolfinx_nn._layers.features import change_of_basis, feature_circuit, reordered_dofs
@@ -15,7 +14,8 @@ from dolfinx_nn._layers.hats import hat_layers
 from dolfinx_nn._layers.layered import Layered, Outputs
 from dolfinx_nn._layers.modules import SparseLinear
 from dolfinx_nn._layers.topology import Topology
-from dolfinx_nn._network.network import Network, check_whole
+from dolfinx_nn._models.network import Network, check_whole
+from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._space import Floats, Ints
 
 MAX_SIZE = 300_000_000

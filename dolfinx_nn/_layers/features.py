@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from dolfinx_nn._cells.programs import tabulate
 from dolfinx_nn._layers.circuit import Neuron, hat, positive_product
 from dolfinx_nn._layers.topology import Slot, slots
 from dolfinx_nn._space import Element, Floats, Ints
+from dolfinx_nn._symbolic.tabulate import tabulate
 
 _PLAIN_DEGREE = 6
 

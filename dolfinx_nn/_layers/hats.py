@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from dolfinx_nn._kernels.gaps import steepen
-from dolfinx_nn._kernels.vectors import EPS
+from dolfinx_nn._jit.vectors import EPS
 from dolfinx_nn._layers.affine import Affine, from_table
+from dolfinx_nn._layers.gaps import steepen
 from dolfinx_nn._layers.topology import Topology
 from dolfinx_nn._space import Ints
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dolfinx_nn._kernels.simd import LANES, aligned_zeros
-from dolfinx_nn._kernels.sparse import apply_layer
-from dolfinx_nn._kernels.threads import in_chunks
+from dolfinx_nn._evaluate.modes import as_array, is_plain, is_wanted
+from dolfinx_nn._inputs import as_points
+from dolfinx_nn._jit.simd import LANES, aligned_zeros
+from dolfinx_nn._jit.threads import in_chunks
 from dolfinx_nn._layers.modules import ReLU2, SparseLinear
-from dolfinx_nn._network.modes import as_array, is_plain, is_wanted
-from dolfinx_nn._network.points import as_points
+from dolfinx_nn._layers.sparse import apply_layer
 
 TOLERANCE = 1e-3
 """A dtype is too coarse if the bound on the relative error exceeds this."""

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dolfinx_nn._kernels.sparse import add_sparse
-from dolfinx_nn._network.modes import as_array
-from dolfinx_nn._network.trilinear import partial
+from dolfinx_nn._evaluate.modes import as_array
+from dolfinx_nn._evaluate.trilinear import partial
+from dolfinx_nn._layers.sparse import add_sparse
 
 
 class ReLU2(nn.Module):

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 import numpy.typing as npt
 
-from dolfinx_nn._cells.reference import CELLS
+from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._space import Ints, Mesh
 
 Slot = tuple[int, ...]

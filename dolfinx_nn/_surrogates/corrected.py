@@ -10,11 +10,11 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor, nn
 
-from dolfinx_nn._cells.programs import images, node_points
-from dolfinx_nn._network.network import Network, check_whole
-from dolfinx_nn._network.points import as_points
+from dolfinx_nn._inputs import as_points
+from dolfinx_nn._models.network import Network, check_whole
 from dolfinx_nn._space import Floats, Space
 from dolfinx_nn._surrogates.models import as_field
+from dolfinx_nn._symbolic.tabulate import images, node_points
 
 
 class Corrected(nn.Module):

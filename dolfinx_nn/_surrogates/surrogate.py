@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dolfinx_nn._lazy import fetch
-from dolfinx_nn._network.network import Network
-from dolfinx_nn._network.points import as_tensor
+from dolfinx_nn._inputs import as_tensor
+from dolfinx_nn._models.network import Network
+from dolfinx_nn._optional import needs_dolfinx
 from dolfinx_nn._surrogates.branch import Scaling
 
 
@@ -68,9 +68,9 @@ class Surrogate(nn.Module):
         Raises:
             ValueError: If the snapshots' values on the DOFs of ``bcs`` vary, or parameters repeat.
         """
-        return cls(
-            *fetch("_fem.snapshots", "from_snapshots")(parameters, snapshots, bcs, tol, norm)
-        )
+        with needs_dolfinx("from_snapshots"):
+            from dolfinx_nn._dolfinx.reduce.snapshots import from_snapshots
+        return cls(*from_snapshots(parameters, snapshots, bcs, tol, norm))
 
     @property
     def rank(self) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from dolfinx_nn._fem.collective import Route, allgather_rows, together
+from dolfinx_nn._mpi.collectives import Route, allgather_rows, raise_together
 
 COMM = MPI.COMM_WORLD
 LAST = COMM.size - 1
@@ -12,16 +12,16 @@ SUFFIX = f" (on rank {LAST})" if LAST else ""
 
 
 def test_one_failure_is_raised_everywhere():
-    with together(COMM):
+    with raise_together(COMM):
         pass
-    with pytest.raises(FileNotFoundError) as caught, together(COMM):
+    with pytest.raises(FileNotFoundError) as caught, raise_together(COMM):
         if COMM.rank == LAST:
             raise FileNotFoundError("no mesh")
     assert str(caught.value) == "no mesh" + SUFFIX
 
 
 def test_a_common_failure_names_no_rank():
-    with pytest.raises(ValueError, match=r"^bad$"), together(COMM):
+    with pytest.raises(ValueError, match=r"^bad$"), raise_together(COMM):
         raise ValueError("bad")
 
 
@@ -30,7 +30,7 @@ def test_an_exception_that_cannot_travel_becomes_its_base():
         def __init__(self, a, b):
             super().__init__(f"{a} and {b}")
 
-    with pytest.raises(ValueError, match="1 and 2"), together(COMM):
+    with pytest.raises(ValueError, match="1 and 2"), raise_together(COMM):
         if COMM.rank == LAST:
             raise Local(1, 2)
 

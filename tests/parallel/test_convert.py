@@ -7,7 +7,7 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
-from dolfinx_nn._fem import gather
+from dolfinx_nn._mpi import gather
 from support import fields, meshes, oracle
 from support.fields import distance
 

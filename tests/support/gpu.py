@@ -9,8 +9,7 @@ import torch
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
-from dolfinx_nn._kernels import cuda
-from dolfinx_nn._network import modes
+from dolfinx_nn._evaluate import cuda, modes
 from support import fields, meshes, oracle
 from support.fields import distance
 

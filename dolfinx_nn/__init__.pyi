@@ -1,0 +1,24 @@
+# The public names. Type checkers read this file, and the package imports from it on first use.
+from ._dolfinx.convert import to_torch as to_torch
+from ._dolfinx.entities import entities as entities
+from ._dolfinx.interpolate import to_function as to_function
+from ._dolfinx.refine.driver import Refinement as Refinement
+from ._dolfinx.refine.driver import refine_geometric as refine_geometric
+from ._dolfinx.report import Report as Report
+from ._dolfinx.solve.residual import residual_loss as residual_loss
+from ._dolfinx.verify import verify as verify
+from ._files.api import load as load
+from ._files.api import save as save
+from ._files.onnx import export_onnx as export_onnx
+from ._layers.build import to_sequential as to_sequential
+from ._layers.layered import Layered as Layered
+from ._layers.modules import ReLU2 as ReLU2
+from ._layers.modules import SparseLinear as SparseLinear
+from ._models.network import Network as Network
+from ._models.probe import Probe as Probe
+from ._mpi.shard import Shard as Shard
+from ._surrogates.corrected import Corrected as Corrected
+from ._surrogates.fit import fit as fit
+from ._surrogates.surrogate import Surrogate as Surrogate
+
+__version__: str

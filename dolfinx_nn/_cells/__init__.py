@@ -1,1 +1,0 @@
-"""Reference cells, their polynomials, and the programs that evaluate them."""

@@ -1,0 +1,160 @@
+"""Copy one rank's part of a space or a Function out of DOLFINx."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from dolfinx import fem
+
+from dolfinx_nn._dolfinx.elements import describe, in_default_order
+from dolfinx_nn._mpi.partition import Numbering, Partition
+from dolfinx_nn._space import MAX_ENTRIES, Block, Ints, Mesh, Space
+
+
+def unpack(source: Any) -> tuple[fem.FunctionSpace, list[fem.Function]]:
+    """The space and the Functions of a Function, a list of them, or a space.
+
+    Raises:
+        TypeError: If it is none of those.
+        ValueError: If a list is empty, or its Functions lie in different spaces.
+    """
+    if isinstance(source, fem.FunctionSpace):
+        return source, []
+    functions = list(source) if isinstance(source, list | tuple) else [source]
+    for u in functions:
+        if not isinstance(u, fem.Function):
+            raise TypeError(
+                "Expected a dolfinx.fem.Function, a list of them or a FunctionSpace, not "
+                f"{type(u).__name__}. Interpolate an expression into a Lagrange space first."
+            )
+    if not functions:
+        raise ValueError("The list of Functions is empty.")
+    V = functions[0].function_space
+    for position, u in enumerate(functions):
+        W = u.function_space
+        if not (W.contains(V) and V.contains(W)):
+            raise ValueError(f"Function {position} of the list is not in the space of the first.")
+    return V, functions
+
+
+def leaves(V: fem.FunctionSpace) -> Iterator[fem.FunctionSpace]:
+    """The sub-spaces that are not mixed, in the order in which UFL joins their values."""
+    if not V.ufl_element().is_mixed:
+        yield V
+        return
+    for i in range(V.num_sub_spaces):
+        yield from leaves(V.sub(i))
+
+
+def extract(source: Any, bcs: Sequence[fem.DirichletBC] = ()) -> Partition:
+    """Copy this rank's part of a Function, a list of them, or a space. Does not communicate."""
+    V, functions = unpack(source)
+    msh = V.mesh
+    cells = _numbering(msh.topology.index_map(msh.topology.dim), ghosts=False)
+    dofs = _numbering(V.dofmap.index_map, V.dofmap.index_map_bs)
+    if dofs.owned + len(dofs.ghosts) > MAX_ENTRIES:
+        raise ValueError("A rank holds 2**31 DOFs or more. Use more ranks.")
+    blocks: list[Block] = []
+    components: list[int] = []
+    for leaf in leaves(V):
+        first = sum(block.dofmap.shape[1] for block in blocks)
+        blocks.append(_block(leaf, cells.owned))
+        components += [first + stored for stored in _components(leaf.ufl_element())]
+    shape = tuple(int(n) for n in V.value_shape)
+    space = Space(
+        _mesh(msh, cells.owned),
+        tuple(blocks),
+        dofs.owned + len(dofs.ghosts),
+        shape,
+        tuple(components),
+    )
+    if functions:
+        coefficients = np.stack([u.x.array[: dofs.owned] for u in functions])
+    else:
+        coefficients = np.zeros((1, dofs.owned), msh.geometry.x.dtype)
+    if not isinstance(source, list | tuple):
+        coefficients = coefficients[0]
+    coefficients, fixed = _impose(V, bcs, coefficients, space.ndofs)
+    name = functions[0].name if functions else "f"
+    nodes = _numbering(msh.geometry.index_map())
+    return Partition(space, coefficients, fixed, name, cells, nodes, dofs)
+
+
+def coordinate_element(msh: Any) -> Any:
+    """The UFL element of a mesh's geometry."""
+    return msh.ufl_domain().ufl_coordinate_element()
+
+
+def geometry_dofmap(msh: Any) -> Ints:
+    """``(cells, nodes per cell)``: the rows of ``msh.geometry.x``."""
+    geometry = msh.geometry
+    return geometry.dofmaps[0] if hasattr(geometry, "dofmaps") else geometry.dofmap
+
+
+def _numbering(index_map: Any, bs: int = 1, ghosts: bool = True) -> Numbering:
+    others = bs * index_map.ghosts[: None if ghosts else 0, None] + np.arange(bs)
+    first, owned = bs * index_map.local_range[0], bs * index_map.size_local
+    return Numbering(first, owned, others.ravel(), bs * index_map.size_global)
+
+
+def _mesh(msh: Any, ncells: int) -> Mesh:
+    ufl_element = coordinate_element(msh)
+    element = describe(ufl_element)
+    x = msh.geometry.x
+    return Mesh(
+        cell=ufl_element.cell_type.name,
+        x=np.array(x[:, : msh.geometry.dim], np.float64, order="C"),
+        nodes=np.array(in_default_order(ufl_element, geometry_dofmap(msh)[:ncells]), order="C"),
+        element=element,
+        eps=float(np.finfo(x.dtype).eps),
+    )
+
+
+def _block(V: fem.FunctionSpace, ncells: int) -> Block:
+    """Read the dofmap itself, since ``collapse`` misplaces the DOFs of some sub-spaces."""
+    ufl_element = V.ufl_element()
+    element = describe(ufl_element)
+    listed, bs = V.dofmap.list[:ncells], V.dofmap.bs
+    if bs > 1:
+        dofs = bs * listed[:, None, :] + np.arange(bs, dtype=np.int32)[:, None]
+    else:
+        dofs = listed.reshape(ncells, len(element.matrix), ufl_element.block_size).swapaxes(1, 2)
+    return Block(element, np.array(in_default_order(ufl_element, dofs), np.int32, order="C"))
+
+
+def _components(ufl_element: Any) -> list[int]:
+    """The stored component of each entry of the flattened value."""
+    shape = ufl_element.reference_value_shape
+    if not ufl_element.is_symmetric:
+        return list(range(math.prod(shape)))
+    pairs = [(max(i, j), min(i, j)) for i, j in np.ndindex(shape)]
+    return [row * (row + 1) // 2 + column for row, column in pairs]
+
+
+def _impose(
+    V: fem.FunctionSpace, bcs: Sequence[fem.DirichletBC], coefficients: np.ndarray, ndofs: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Mark the Dirichlet DOFs, and give them their values. A list of Functions keeps its own."""
+    if not bcs:
+        return coefficients, None
+    owned = coefficients.shape[-1]
+    fixed = np.zeros(owned, bool)
+    for position, bc in enumerate(bcs):
+        if not isinstance(bc, fem.DirichletBC):
+            raise TypeError(f"bcs[{position}] is a {type(bc).__name__}, and no DirichletBC.")
+        space = getattr(bc.function_space, "_cpp_object", bc.function_space)
+        if not (V._cpp_object.contains(space) or space.contains(V._cpp_object)):
+            raise ValueError(f"bcs[{position}] is on another space than the one to convert.")
+        indices, count = bc.dof_indices()
+        fixed[indices[:count]] = True
+        if coefficients.ndim == 1:
+            # The dtype attribute of a DirichletBC raises, but its class names the type.
+            values = np.zeros(ndofs, type(bc._cpp_object).__name__.removeprefix("DirichletBC_"))
+            bc.set(values)
+            if np.iscomplexobj(values):
+                coefficients = coefficients.astype(np.result_type(coefficients, 1j), copy=False)
+            coefficients[indices[:count]] = values[indices[:count]]
+    return coefficients, fixed

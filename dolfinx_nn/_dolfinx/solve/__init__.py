@@ -1,0 +1,1 @@
+"""Weak forms as differentiable functions."""

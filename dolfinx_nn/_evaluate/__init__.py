@@ -1,0 +1,1 @@
+"""Evaluate fields at located points, on the backend that suits the call."""

@@ -1,1 +1,0 @@
-"""Networks of which each rank holds one part."""

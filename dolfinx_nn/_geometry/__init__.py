@@ -1,0 +1,1 @@
+"""The maps of a mesh's cells, as functions of its nodes."""

@@ -1,0 +1,116 @@
+"""A Numba type for one number per lane, so that one instruction serves many points."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import models, overload, register_model
+
+from dolfinx_nn._jit.compile import inline, intrinsic, signed
+from dolfinx_nn._space import Floats, Ints
+
+LANES = 32
+"""Points that go through a program together."""
+WIDTH = 8
+"""Lanes in the widest register."""
+_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+
+
+class _Lanes(types.Type):
+    pass
+
+
+_lanes = _Lanes("Lanes")
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+
+def aligned_zeros(rows: int, columns: int) -> Floats:
+    """A table that starts where a vector, and so a cache line, may start."""
+    memory = np.zeros(rows * columns + LANES)
+    skip = -memory.ctypes.data // 8 % LANES
+    return memory[skip : skip + rows * columns].reshape(rows, columns)
+
+
+def as_vector(builder: Any, data: Any, position: Any, width: int = WIDTH) -> Any:
+    """Emit the address of consecutive numbers, as that of one vector."""
+    kind = ir.VectorType(ir.DoubleType(), width)
+    return builder.bitcast(builder.gep(data, [position]), kind.as_pointer())
+
+
+@inline
+def carve(scratch: Floats) -> tuple[Floats, Ints, Ints]:
+    """Cut :func:`workspace` into an aligned table whose row 0 is 1, and two rows of indices."""
+    skip = -signed(scratch.ctypes.data) // 8 % LANES
+    rows = scratch[skip : skip + len(scratch) - LANES].reshape(-1, LANES)
+    for lane in range(LANES):
+        rows[2, lane] = 1.0
+    return rows[2:], rows[0].view(np.int64), rows[1].view(np.int64)
+
+
+def workspace(rows: int) -> Floats:
+    """Memory for a table of lanes."""
+    return np.zeros((rows + 3) * LANES)
+
+
+@intrinsic
+def vectors(_: Any, table: Any) -> Any:
+    """View an aligned ``(rows, LANES)`` table as a sequence of vectors."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(table)(context, builder, args[0]).data
+        return builder.bitcast(data, _VECTOR.as_pointer())
+
+    return types.CPointer(_lanes)(table), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Start loading an entry of a flattened array. No position can fault."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * 3)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *(cgutils.int32_t(flag) for flag in (0, 3, 1))])
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), generate
+
+
+@inline
+def prefetch_run(array: Any, start: int, count: int) -> None:
+    """Start loading consecutive entries of a float64 array."""
+    for line in range(0, count, 8):
+        prefetch(array, start + line)
+    prefetch(array, start + count - 1)
+
+
+def _define(operation: Any, instruction: str) -> None:
+    """Give vectors an arithmetic operator, with a number on either side too."""
+
+    def spread(builder: Any, value: Any) -> Any:
+        if value.type == _VECTOR:
+            return value
+        first = builder.insert_element(_VECTOR(ir.Undefined), value, cgutils.int32_t(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, LANES)(None))
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        left, right = (spread(builder, value) for value in args)
+        return getattr(builder, instruction)(left, right, flags=("contract",))
+
+    apply = intrinsic(lambda _, a, b: (_lanes(a, b), generate))
+
+    @overload(operation, jit_options={"forceinline": True})
+    def _(a, b):  # type: ignore[no-untyped-def]
+        if _lanes in (a, b):
+            return lambda a, b: apply(a, b)
+
+
+_define(operator.add, "fadd")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")

@@ -1,0 +1,112 @@
+"""Programs as machine code of their own, for long runs.
+
+The interpreter's loop is run once on values that emit instructions. The code so made rounds
+exactly as the interpreter does, so a result does not depend on which of the two computed it.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from dolfinx_nn._jit.compile import callback, inline, intrinsic
+from dolfinx_nn._jit.simd import LANES, WIDTH, as_vector, vectors
+from dolfinx_nn._space import Floats
+from dolfinx_nn._symbolic import interpreter
+from dolfinx_nn._symbolic.interpreter import Program
+
+WORTHWHILE = 50_000
+"""The number of points from which a program is unrolled."""
+_MOST_TERMS = 4000
+run = inline(interpreter.run)
+
+
+def unrolled(npoints: int, make: Any, *arguments: Any) -> int:
+    """The address of the code for the program ``make(*arguments)``, or 0 to interpret it."""
+    if npoints < WORTHWHILE or len(make(*arguments).weights) > _MOST_TERMS:
+        return 0
+    return int(_compile(make, *arguments).address)
+
+
+@inline
+def execute(program: Program, code: int, table: Floats, start: int) -> None:
+    """Compute a program's outputs in all lanes. The rows before ``start`` may be taken as done."""
+    if code:
+        _call(code, table)
+    else:
+        run(program, vectors(table), start, len(program.rows))
+
+
+@intrinsic
+def _call(_: Any, code: Any, table: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(table)(context, builder, args[1]).data
+        kind = ir.FunctionType(ir.VoidType(), [data.type])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), [data])
+        return context.get_dummy_value()
+
+    return types.none(types.int64, table), generate
+
+
+class _Value:
+    """A vector, or a product of two that a sum can still take in with one rounding."""
+
+    def __init__(self, builder: Any, *factors: Any) -> None:
+        self.builder, self.factors, self.kind = builder, factors, factors[0].type
+
+    def emit(self) -> Any:
+        if len(self.factors) == 2:
+            self.factors = (self.builder.fmul(*self.factors),)
+        return self.factors[0]
+
+    def vector(self, value: Any) -> Any:
+        """Another value or a number, as a vector like this one."""
+        return value.emit() if isinstance(value, _Value) else self.kind([value] * self.kind.count)
+
+    def __mul__(self, other: Any) -> _Value:
+        return _Value(self.builder, self.emit(), self.vector(other))
+
+    def __radd__(self, total: Any) -> _Value:
+        kind, name = (
+            ir.FunctionType(self.kind, [self.kind] * 3),
+            f"llvm.fmuladd.v{self.kind.count}f64",
+        )
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        arguments = [*self.factors, self.vector(total)]
+        return _Value(self.builder, self.builder.call(function, arguments))
+
+    def __add__(self, term: Any) -> _Value:
+        if isinstance(term, _Value):
+            return term.__radd__(self)
+        return _Value(self.builder, self.builder.fadd(self.emit(), self.vector(term)))
+
+    def __rtruediv__(self, other: float) -> _Value:
+        return _Value(self.builder, self.builder.fdiv(self.vector(other), self.emit()))
+
+    __rmul__ = __mul__
+
+
+@cache
+def _compile(make: Any, *arguments: Any) -> Any:
+    program: Program = make(*arguments)
+    given = 1 + program.ninputs + program.nlinear
+    # The long recurrences of a high degree leave room for two registers at a time.
+    width = 2 * WIDTH if program.nlinear > 32 else WIDTH
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        number = cgutils.intp_t
+        with cgutils.for_range_slice(builder, number(0), number(LANES), number(width)) as (lane, _):
+
+            def address(row: int) -> Any:
+                return as_vector(builder, args[0], builder.add(lane, number(row * LANES)), width)
+
+            values = [_Value(builder, builder.load(address(k), align=8)) for k in range(1, given)]
+            for row, result in zip(program.outputs, interpreter.interpret(program, values)):
+                if row >= given:
+                    builder.store(values[0].vector(result), address(row), align=8)
+        return context.get_dummy_value()
+
+    return callback(generate, repr(program))

@@ -1,1 +1,0 @@
-"""Compiled cell search and evaluation, on NumPy arrays."""

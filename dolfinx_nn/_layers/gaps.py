@@ -1,0 +1,132 @@
+"""How steeply the pieces of a hat function must fall, so as not to reach across a gap.
+
+With ``l`` the barycentric coordinates of a cell's other vertices and ``e`` the edges to them, the
+piece of the hat function at vertex ``q`` is ``1 - sum(relu(l)) - L * sum(|e| * relu(-l))``. It must
+not exceed the hat function on any boundary facet. Both are linear between the planes ``l = 0``,
+so it is enough to test the points where those planes cut the facet's edges, or meet in it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dolfinx_nn._jit import vectors as v
+from dolfinx_nn._jit.compile import inline, jit
+from dolfinx_nn._jit.vectors import EPS, ZERO, Matrix, Vector
+from dolfinx_nn._search.tree import STACK, box_distance, build_tree, cell_boxes, next_leaf
+from dolfinx_nn._space import Floats, Ints
+
+
+def steepen(x: Floats, cells: Ints, slopes: Floats, facets: Ints, L: Floats) -> None:
+    """Raise each boundary vertex's ``L`` to twice what its pieces need.
+
+    Args:
+        x: ``(nvertices, gdim)``.
+        cells: ``(ncells, gdim + 1)`` vertices.
+        slopes: ``(ncells, gdim + 1, gdim)`` gradients of the barycentric coordinates.
+        facets: ``(nfacets, gdim)`` vertices of the boundary facets.
+        L: ``(nvertices,)``, at least the Lipschitz constants of the hats on their own cells.
+
+    Raises:
+        ValueError: If two parts of the boundary touch without sharing their vertices.
+    """
+    extents, centres = cell_boxes(x, facets.astype(np.int32), np.empty((0, 0)))
+    tree = build_tree(extents, centres)
+    pieces = np.argwhere(np.isin(cells, facets))
+    where, stack = np.zeros(3), np.empty(STACK, np.int64)
+    if _steepen(
+        x, cells, slopes, facets, extents, *tree, np.ascontiguousarray(pieces), L, where, stack
+    ):
+        place = tuple(where[: x.shape[1]].tolist())
+        raise ValueError(
+            f"The mesh has a slit of zero width, or overlaps itself, at {place}. "
+            "Its fields can jump there, and no ReLU network can. Open the slit slightly, or use "
+            "the Network itself, which keeps each side's value."
+        )
+
+
+@inline
+def _candidate(number: int, table: Matrix) -> Vector:
+    """Weights of the facet's vertices, not yet scaled, for one of 15 points to test."""
+    i, j = number % 3, number // 3
+    unit = ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))
+    if j == 4:
+        return unit[i]
+    return v.cross(table[i], table[(i + 1) % 3] if j == 3 else unit[j])
+
+
+@inline
+def _need(
+    table: Matrix, lengths: Vector, hat: Vector, noise: float, width: float, jump: float
+) -> tuple[float, Vector]:
+    """The least ``L`` for one facet, whose vertices have the coordinates ``table[axis][vertex]``.
+
+    It is infinite, and comes with the place, if the hat jumps within the rounding ``width``.
+    """
+    most = 0.0
+    for number in range(15):
+        weights = _candidate(number, table)
+        weights = v.scaled(weights, 1.0 / (weights[0] + weights[1] + weights[2]))
+        if not (weights[0] >= 0.0 and weights[1] >= 0.0 and weights[2] >= 0.0):
+            continue
+        here = v.apply(table, weights)
+        excess = 1.0 - v.dot(v.upper(here, ZERO), (1.0, 1.0, 1.0)) - v.dot(hat, weights)
+        distance = -v.dot(v.lower(here, ZERO), lengths)
+        if distance <= width and excess > noise + jump:
+            return np.inf, weights
+        most = max(most, (excess - noise) / (distance + width))
+    return most, ZERO
+
+
+@jit
+def _steepen(
+    x: Floats,
+    cells: Ints,
+    slopes: Floats,
+    facets: Ints,
+    extents: Floats,
+    boxes: Floats,
+    order: Ints,
+    pieces: Ints,
+    L: Floats,
+    where: Floats,
+    stack: Ints,
+) -> bool:
+    gdim = x.shape[1]
+    for piece in pieces:
+        cell, q = piece[0], cells[piece[0], piece[1]]
+        origin = v.load(x[q], 0, gdim)
+        K, edges = (ZERO, ZERO, ZERO), (ZERO, ZERO, ZERO)
+        for step in range(gdim):
+            other = (piece[1] + 1 + step) % (gdim + 1)
+            K = (v.load(slopes[cell, other], 0, gdim), K[0], K[1])
+            edges = (v.subtract(v.load(x[cells[cell, other]], 0, gdim), origin), edges[0], edges[1])
+        lengths = (v.norm(edges[0]), v.norm(edges[1]), v.norm(edges[2]))
+        shift = v.scaled(v.combine((1.0, 1.0, 1.0), edges), 1.0 / (gdim + 1))
+        centre, reach = v.add(origin, shift), v.norm(shift)
+        for step in range(gdim):
+            reach = max(reach, v.norm(v.subtract(edges[step], shift)))
+        width = 16.0 * EPS * (v.largest(origin) + reach)
+        stack[0], top, reach = 1, 1, reach + 1.0 / L[q] + width
+        while top > 0:
+            start, stop, top = next_leaf(boxes, len(order), stack, top, centre, reach, 0.0)
+            for facet in order[start:stop]:
+                low, high = v.load(extents[facet], 0, gdim), v.load(extents[facet], gdim, gdim)
+                if box_distance(low, high, centre) > reach:
+                    continue
+                a, b, c = facets[facet, 0], facets[facet, gdim // 2], facets[facet, gdim - 1]
+                corners = (
+                    v.subtract(v.load(x[a], 0, gdim), origin),
+                    v.subtract(v.load(x[b], 0, gdim), origin),
+                    v.subtract(v.load(x[c], 0, gdim), origin),
+                )
+                table = (v.apply(corners, K[0]), v.apply(corners, K[1]), v.apply(corners, K[2]))
+                sizes = v.combine((1.0, 1.0, 1.0), v.absolute(corners))
+                noise = 16.0 * EPS * v.dot(v.combine((1.0, 1.0, 1.0), v.absolute(K)), sizes)
+                hat = (1.0 * (a == q), 1.0 * (b == q), 1.0 * (c == q))
+                need, weights = _need(table, lengths, hat, noise, width, 1e-3 + L[q] * width)
+                if need == np.inf:
+                    v.store(where, 0, 3, v.add(origin, v.combine(weights, corners)))
+                    return True
+                L[q] = max(L[q], 2.0 * need)
+    return False

@@ -1,0 +1,51 @@
+"""Products with a sparse matrix, given by its entries in order of rows."""
+
+from __future__ import annotations
+
+from dolfinx_nn._jit.compile import jit, unsigned
+from dolfinx_nn._jit.simd import LANES, vectors
+from dolfinx_nn._space import Floats, Ints
+
+
+@jit
+def add_sparse(
+    rows: Ints, columns: Ints, values: Floats, inputs: Floats, outputs: Floats, target: int
+) -> None:
+    """Add to one of ``values``, ``inputs`` and ``outputs`` the product of the other two."""
+    for k in range(len(values)):
+        a, b, value = inputs[unsigned(columns[k])], outputs[unsigned(rows[k])], values[k]
+        if target == 0:
+            for p in range(len(a)):
+                value += a[p] * b[p]
+            values[k] = value
+        else:
+            source, total = (b, a) if target == 1 else (a, b)
+            for p in range(len(a)):
+                total[p] += value * source[p]
+
+
+@jit
+def apply_layer(
+    rows: Ints,
+    columns: Ints,
+    values: Floats,
+    bias: Floats,
+    power: int,
+    inputs: Floats,
+    outputs: Floats,
+) -> None:
+    """One layer on aligned ``(neurons, LANES)`` tables, then ``relu**power`` if that is not 0."""
+    given, results, k = vectors(inputs), vectors(outputs), 0
+    for row in range(len(bias)):
+        for lane in range(LANES):
+            outputs[unsigned(row), lane] = bias[row]
+        total = results[row]
+        while k < len(rows) and rows[unsigned(k)] == row:
+            total = total + values[unsigned(k)] * given[columns[unsigned(k)]]
+            k += 1
+        results[row] = total
+        if power:
+            for lane in range(LANES):
+                t = outputs[unsigned(row), lane]
+                t = 0.0 if t < 0.0 else t
+                outputs[unsigned(row), lane] = t * t if power == 2 else t

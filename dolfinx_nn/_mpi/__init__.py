@@ -1,0 +1,1 @@
+"""Models of which each MPI rank holds one part."""

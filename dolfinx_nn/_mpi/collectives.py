@@ -1,0 +1,145 @@
+"""Raising on all ranks together, and moving rows of arrays between ranks.
+
+Messages are counted in whole rows, so their size in bytes or items is not limited by a C ``int``.
+More than ``2**31`` rows go through the large-count calls of MPI 4.
+"""
+
+import math
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike, NDArray
+
+
+@contextmanager
+def raise_together(comm: MPI.Comm) -> Iterator[None]:
+    """Raise on all ranks what any rank raises in the block. Collective.
+
+    Every rank gets the type and message of the lowest rank that failed. Unless all failed alike,
+    the message names that rank. The block itself must not communicate after a line that can raise
+    on some ranks only.
+    """
+    error = None
+    try:
+        yield
+    except Exception as caught:
+        error = caught
+    if not any_rank(comm, error is not None):
+        return
+    reports = comm.allgather(None if error is None else _report(error))
+    if error is not None and reports.count(reports[0]) == comm.size:
+        raise error
+    for rank, report in enumerate(reports):
+        if report is not None:
+            kind, message = report
+            raise kind(f"{message} (on rank {rank})") from error
+
+
+def any_rank(comm: MPI.Comm, flag: object) -> bool:
+    """Whether the flag is true on some rank. Collective."""
+    flags = np.array([bool(flag)])
+    comm.Allreduce(MPI.IN_PLACE, flags, MPI.LOR)
+    return bool(flags[0])
+
+
+_duplicates: list[MPI.Comm] = []
+
+
+def shared_duplicate(comm: MPI.Comm) -> MPI.Comm:
+    """A communicator of the same ranks that outlives ``comm``. Collective.
+
+    MPI has only a few thousand communicators, so all callers with the same ranks share one.
+    """
+    for duplicate in _duplicates:
+        if duplicate.Compare(comm) in (MPI.IDENT, MPI.CONGRUENT):
+            return duplicate
+    _duplicates.append(comm.Dup())
+    return _duplicates[-1]
+
+
+def _report(error: Exception) -> tuple[type[Exception], str]:
+    """Return the message, and the closest type that another rank can build from it."""
+    for kind in type(error).__mro__:
+        with suppress(Exception):
+            if isinstance(pickle.loads(pickle.dumps(kind))(str(error)), Exception):
+                break
+    return kind, str(error)
+
+
+def allgather_rows(comm: MPI.Comm, array: ArrayLike, root: int | None = None) -> NDArray:
+    """Concatenate the ranks' arrays along axis 0, in rank order. Collective.
+
+    Args:
+        comm: The communicator.
+        array: Shape ``(n, *row_shape)``. An empty one may have any dtype and row shape.
+        root: The only rank that receives, or None for all of them.
+
+    Returns:
+        A new array ``(sum of n, *row_shape)``. It has no rows on a rank that does not receive.
+    """
+    array, counts = _agree(comm, array)
+    rows = sum(counts) if root in (None, comm.rank) else 0
+    result = np.empty((rows, *array.shape[1:]), array.dtype)
+    with _row_type(array) as row:
+        if root is None:
+            comm.Allgatherv([array, len(array), row], [result, counts, row])
+        else:
+            target = [result, counts, row] if root == comm.rank else None
+            comm.Gatherv([array, len(array), row], target, root)
+    return result
+
+
+class Route(NamedTuple):
+    """How many rows go to each rank, and come from each."""
+
+    comm: MPI.Comm
+    sent: NDArray
+    received: NDArray
+
+    @classmethod
+    def plan(cls, comm: MPI.Comm, send_counts: ArrayLike) -> "Route":
+        """Tell each rank what to expect. Collective."""
+        sent = np.array(send_counts, np.int64)
+        comm.Alltoall(sent, received := np.empty_like(sent))
+        return cls(comm, sent, received)
+
+    def reverse(self) -> "Route":
+        """The way back."""
+        return Route(self.comm, self.received, self.sent)
+
+    def send(self, array: NDArray) -> NDArray:
+        """Send rows that are sorted by destination, and return those received, by source.
+
+        Collective. All ranks must pass the same dtype and row shape.
+        """
+        array = np.ascontiguousarray(array)
+        result = np.empty((self.received.sum(), *array.shape[1:]), array.dtype)
+        with _row_type(array) as row:
+            self.comm.Alltoallv([array, self.sent, row], [result, self.received, row])
+        return result
+
+
+def _agree(comm: MPI.Comm, array: ArrayLike) -> tuple[NDArray, list[int]]:
+    """Return the array, contiguous and in the ranks' common layout, and each rank's length."""
+    array = np.ascontiguousarray(array)
+    layouts = comm.allgather((array.shape, array.dtype))
+    filled = [(shape[1:], dtype) for shape, dtype in layouts if shape[0]]
+    if len(set(filled)) > 1:
+        raise ValueError(f"The ranks disagree on the shape or dtype of a row: {filled}.")
+    if not len(array):
+        row_shape, dtype = filled[0] if filled else (layouts[0][0][1:], layouts[0][1])
+        array = np.empty((0, *row_shape), dtype)
+    return array, [shape[0] for shape, _ in layouts]
+
+
+@contextmanager
+def _row_type(array: NDArray) -> Iterator[MPI.Datatype]:
+    row = MPI.BYTE.Create_contiguous(array.itemsize * math.prod(array.shape[1:])).Commit()
+    try:
+        yield row
+    finally:
+        row.Free()

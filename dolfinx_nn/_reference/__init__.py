@@ -1,0 +1,1 @@
+"""Reference cells, their polynomials and their quadrature rules."""

@@ -1,0 +1,1 @@
+"""Find the cell of each point."""

@@ -1,0 +1,1 @@
+"""Polynomials recorded as straight-line programs, and differentiated exactly."""

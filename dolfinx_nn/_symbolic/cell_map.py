@@ -1,0 +1,79 @@
+"""The map from a reference cell to a curved or distorted cell, and its inverse's derivative."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dolfinx_nn._reference.cells import Cell
+from dolfinx_nn._reference.polynomials import expand
+from dolfinx_nn._symbolic.tape import Symbol
+
+Matrix = list[list[Symbol]]
+
+
+class Map:
+    """One cell's map, moved to the origin and scaled to size 1, with symbolic coefficients.
+
+    Attributes:
+        inputs: The cell's row of the table of maps: one over its size, then the modal
+            coefficients of each coordinate.
+        position: ``(gdim,)`` the image of the reference point.
+        jacobian: ``(gdim, tdim)`` its derivative.
+    """
+
+    def __init__(self, cell: Cell, degree: int, gdim: int, X: Sequence[Symbol]) -> None:
+        self._X, self._tape = X, X[0].tape
+        self.inputs = self._tape.inputs(1 + gdim * cell.nmodes(degree))
+        modal = iter(self.inputs[1:])
+        self.position = [expand(cell.factors, X, degree, modal).stored() for _ in range(gdim)]
+        self.jacobian = [[x.derivative(v).stored() for v in X] for x in self.position]
+
+    def inverse_jacobian(
+        self, offset: Sequence[Symbol] = (), projector: Matrix | None = None
+    ) -> Matrix:
+        """``(tdim, gdim)``: how the closest reference point moves with the physical point.
+
+        Args:
+            offset: ``(gdim,)`` the physical point minus the position. Away from the cell, its
+                curvature counts too.
+            projector: ``(tdim, tdim)`` onto the face to which the closest point is confined.
+        """
+        J, tape, tdim = self.jacobian, self._tape, len(self._X)
+        if projector is None and len(J) == tdim:
+            return _inverse(J)
+        transposed = [list(column) for column in zip(*J, strict=True)]
+        hessian = _product(transposed, J)
+        for r, row in zip(offset, J, strict=False):
+            for a in range(tdim):
+                for b in range(tdim):
+                    hessian[a][b] -= r * row[a].derivative(self._X[b])
+        if projector is not None:
+            hessian = _product(projector, _product(hessian, projector))
+            transposed = _product(projector, transposed)
+            for a in range(tdim):
+                for b in range(tdim):
+                    hessian[a][b] += (tape.one * float(a == b) - projector[a][b]).stored()
+        return _product(_inverse(hessian), transposed)
+
+
+def determinant(A: Sequence[Sequence[Any]]) -> Any:
+    """The determinant of a small matrix of symbols or arrays."""
+    if not A:
+        return 1.0
+    return sum(A[0][j] * _cofactor(A, 0, j) for j in range(len(A)))
+
+
+def _cofactor(A: Sequence[Sequence[Any]], i: int, j: int) -> Any:
+    minor = [[*row[:j], *row[j + 1 :]] for k, row in enumerate(A) if k != i]
+    return (-1.0) ** (i + j) * determinant(minor)
+
+
+def _inverse(A: Matrix) -> Matrix:
+    scale = determinant(A).reciprocal()
+    return [[(scale * _cofactor(A, j, i)).stored() for j in range(len(A))] for i in range(len(A))]
+
+
+def _product(A: Matrix, B: Matrix) -> Matrix:
+    tape = A[0][0].tape
+    return [[tape.dot(row, column) for column in zip(*B, strict=True)] for row in A]
