@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numba_cuda  # noqa: F401  Without it, Numba would fall back on its own outdated target.
 import numpy as np
@@ -27,8 +28,22 @@ _THREADS = 128
 _MOST_ROWS = 1 << 15
 
 
-def locate(tables: list[Tensor], shape: MeshKind, x: Tensor, eps: float, nearest: bool) -> Any:
-    """:func:`dolfinx_nn._search.locate.locate`, with tensors for arrays."""
+_copies: WeakKeyDictionary[Any, dict[torch.device, list[Tensor]]] = WeakKeyDictionary()
+
+
+def locate(index: Any, *arguments: Any) -> Any:
+    """``locate(index, x, eps, reach)``: the CPU's search, with tensors for arrays."""
+    if isinstance(index, list):
+        shape, x, eps, nearest = arguments
+        return _locate(index, shape, x, eps, np.inf if nearest else 0.0)
+    x, eps, reach = arguments
+    copies = _copies.setdefault(index, {})
+    if x.device not in copies:
+        copies[x.device] = [torch.from_numpy(table).to(x.device) for table in index.tables]
+    return _locate(copies[x.device], index.geometry.kind, x, eps, float(reach))
+
+
+def _locate(tables: list[Tensor], shape: MeshKind, x: Tensor, eps: float, reach: float) -> Any:
     index, x, kind = Index(*tables), x.double().contiguous(), constants(shape)  # type: ignore[arg-type]
     parts = [((), torch.int32), ((len(kind[1]),), torch.float64), ((), torch.uint8)]
     found = Located(*(x.new_empty((len(x), *row), dtype=dtype) for row, dtype in parts))  # type: ignore[arg-type]
@@ -37,7 +52,7 @@ def locate(tables: list[Tensor], shape: MeshKind, x: Tensor, eps: float, nearest
     rounding, rows = relative_rounding(shape, eps), 1 if shape.affine else height(program)
     links = tables[Index._fields.index("frames")].view(torch.int32)
     _launch(pointwise.find, rows, x, index, links, reference, program, kind, x, rounding, found)
-    _launch(_settle, rows, x, index, reference, program, x, rounding, nearest, found)
+    _launch(_settle, rows, x, index, reference, program, x, rounding, reach, found)
     return found
 
 
@@ -57,10 +72,10 @@ def evaluate(
     _launch(pointwise.evaluate, height(program) + len(block.matrix), X, *given)
 
 
-def _settle(p, values, index, reference, program, points, rounding, nearest, found):  # type: ignore[no-untyped-def]
+def _settle(p, values, index, reference, program, points, rounding, reach, found):  # type: ignore[no-untyped-def]
     stack = cuda.local.array(STACK, np.int64)
     exhaustive.settle_point(
-        p, values, stack, index, reference, program, points, rounding, nearest, found
+        p, values, stack, index, reference, program, points, rounding, reach, found
     )
 
 

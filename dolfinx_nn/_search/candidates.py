@@ -7,7 +7,7 @@ import numpy as np
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline, jit
 from dolfinx_nn._jit.vectors import Vector
-from dolfinx_nn._search.tables import Index
+from dolfinx_nn._search.index import Index
 from dolfinx_nn._search.tree import STACK, allowance, build_tree, leaf_range, next_leaf
 from dolfinx_nn._space import Floats, Ints
 
@@ -16,8 +16,9 @@ BOXES_PER_PART = 16
 
 def outline(index: Index) -> Floats:
     """``(n, 2 * gdim)``: a few boxes that together hold all cells."""
-    count = min(BOXES_PER_PART, len(index.boxes) // 2, len(index.order))
-    return index.boxes[count : 2 * count]
+    tables = getattr(index, "tables", index)
+    count = min(BOXES_PER_PART, len(tables.boxes) // 2, len(tables.order))
+    return tables.boxes[count : 2 * count]
 
 
 class Outlines:
@@ -33,13 +34,14 @@ class Outlines:
         self._tables = extents, parts, *build_tree(extents, 0.5 * (low + high))
         self._nparts = int(parts.max(initial=0)) + 1
 
-    def candidates(self, x: Floats, rounding: float, nearest: bool) -> tuple[Ints, Ints]:
+    def candidates(self, x: Floats, rounding: float, reach: float) -> tuple[Ints, Ints]:
         """Pairs of a point and a part that may hold it, or its nearest point; sorted by part."""
+        reach = np.inf if reach is True else float(reach)
         count, pairs = 2 * len(x), np.empty((2, 0), np.int64)
         while count > pairs.shape[1]:
             pairs = np.empty((2, count), np.int64)
             scratch = np.full(self._nparts, -1), np.empty(STACK, np.int64)
-            count = _pair(*self._tables, x, rounding, nearest, pairs, *scratch)
+            count = _pair(*self._tables, x, rounding, reach, pairs, *scratch)
         points, parts = pairs[:, :count]
         order = np.argsort(parts.astype(np.min_scalar_type(self._nparts)), kind="stable")
         return points[order], parts[order]
@@ -75,7 +77,7 @@ def _pair(
     order: Ints,
     points: Floats,
     rounding: float,
-    nearest: bool,
+    limit: float,
     pairs: Ints,
     last: Ints,
     stack: Ints,
@@ -86,8 +88,8 @@ def _pair(
         x, reach = v.load(points[p], 0, gdim), 0.0
         if not (len(order) > 0 and v.dot(x, x) < np.inf):
             continue
-        if nearest:
-            reach = _reach(extents, boxes, order, x, stack)
+        if limit > 0.0:
+            reach = min(limit, _reach(extents, boxes, order, x, stack))
         # In the maximum norm, and with the allowance of the largest box, the test needs no root.
         reach += allowance(v.load(boxes[1], 0, gdim), v.load(boxes[1], gdim, gdim), x, rounding)
         stack[0], top = 1, 1

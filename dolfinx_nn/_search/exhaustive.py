@@ -78,16 +78,15 @@ def search(
     stack: Ints,
     x: Vector,
     rounding: float,
-    nearest: bool,
+    reach: float,
 ) -> tuple[int, int, Vector, float]:
     """The state, cell, reference coordinates and score of one point.
 
     The strongest claim wins. Without any, the closest cell does, if it is within rounding or
-    ``nearest`` is set. The score ranks the results from different meshes by the same rule.
+    ``reach``. The score ranks the results from different meshes by the same rule.
     """
     state, owner, X = OUTSIDE, -1, v.ZERO
     strongest, shortest = -np.inf, np.inf
-    reach = np.inf if nearest else 0.0
     stack[0] = 1
     top = signed(len(index.order) > 0 and v.dot(x, x) < np.inf)
     while top > 0:
@@ -125,7 +124,7 @@ def settle_point(
     program: Program,
     points: Floats,
     rounding: float,
-    nearest: bool,
+    reach: float,
     found: Located,
 ) -> float:
     """Search for a point, if the quick search left it ``OUTSIDE``, and return its score."""
@@ -133,7 +132,7 @@ def settle_point(
         return np.inf
     x = v.load(points[p], 0, points.shape[1])
     found.states[p], found.cells[p], X, score = search(
-        index, reference, program, values, stack, x, rounding, nearest
+        index, reference, program, values, stack, x, rounding, reach
     )
     v.store(found.X[p], 0, found.X.shape[1], X)
     return score
@@ -146,7 +145,7 @@ def settle(
     program: Program,
     points: Floats,
     rounding: float,
-    nearest: bool,
+    reach: float,
     found: Located,
     scores: Floats,
     values: Floats,
@@ -155,7 +154,7 @@ def settle(
     """:func:`settle_point` for all points. ``scores`` may be empty."""
     for p in range(len(points)):
         score = settle_point(
-            p, values, stack, index, reference, program, points, rounding, nearest, found
+            p, values, stack, index, reference, program, points, rounding, reach, found
         )
         if len(scores):
             scores[p] = score

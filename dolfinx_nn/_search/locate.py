@@ -6,12 +6,13 @@ from functools import cache
 
 import numpy as np
 
-from dolfinx_nn._geometry.frames import build_frames, build_maps
+from dolfinx_nn._geometry.frames import build_maps
+from dolfinx_nn._geometry.geometry import Geometry, build_geometry
 from dolfinx_nn._jit.simd import workspace
 from dolfinx_nn._jit.threads import in_chunks
 from dolfinx_nn._jit.unrolled import unrolled
 from dolfinx_nn._jit.vectors import EPS
-from dolfinx_nn._reference.cells import CELLS, check_degree
+from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._search.exhaustive import settle
 from dolfinx_nn._search.grid import build_grids, plant_seeds
 from dolfinx_nn._search.newton import invert
@@ -20,7 +21,6 @@ from dolfinx_nn._search.tree import STACK, build_tree, cell_boxes, fit_boxes
 from dolfinx_nn._search.walk import BLOCK, STEPS, walk
 from dolfinx_nn._space import Floats, Ints, Mesh
 from dolfinx_nn._symbolic.programs import MeshKind, newton_program
-from dolfinx_nn._symbolic.tabulate import node_points
 
 _GRAIN = 2048
 _NO_SCORES = np.empty(0)
@@ -36,18 +36,20 @@ def build_index(mesh: Mesh, hints: Hints | None = None) -> tuple[Index, MeshKind
     Raises:
         ValueError: If a cell is degenerate or folded, or has a coordinate that is not finite.
     """
-    check_degree(mesh.cell, mesh.element.degree, geometry=True)
-    points = node_points(mesh.cell, mesh.element)
-    frames, bend = build_frames(mesh, points)
-    shape = MeshKind(mesh.cell, mesh.gdim, mesh.element.degree, affine=len(bend) == 0)
-    maps = bulge = np.empty((0, 0))
-    if not shape.affine:
-        maps, bulge = build_maps(mesh, points, frames, bend)
+    geometry = build_geometry(mesh)
+    return index_of(geometry, hints), geometry.kind
+
+
+def index_of(geometry: Geometry, hints: Hints | None) -> Index:
+    """The tables of the search."""
+    mesh, shape, points, frames = geometry.mesh, geometry.kind, geometry.points, geometry.frames
+    bend, bulge = geometry.bend, geometry.bulge
+    maps = np.empty((0, 0)) if shape.affine else geometry.maps
     boxes, centres = cell_boxes(mesh.x, mesh.nodes, bulge)
     known = mesh.x, mesh.nodes, points, frames, bend, bulge, maps
     if hints:
         hints.check(mesh.ncells)
-        return Index(*known, fit_boxes(boxes, hints.order), *hints), shape
+        return Index(*known, fit_boxes(boxes, hints.order), *hints)
     index = Index(*known, *build_tree(boxes, centres), *build_grids(boxes, centres))
     seeded = index._replace(grids=index.grids[:0])
 
@@ -57,7 +59,7 @@ def build_index(mesh: Mesh, hints: Hints | None = None) -> tuple[Index, MeshKind
         return found.states
 
     plant_seeds(index, walk_from)
-    return index, shape
+    return index
 
 
 def with_maps(mesh: Mesh, index: Index) -> Index:
@@ -100,6 +102,20 @@ def locate(
     Returns:
         Where the points lie, and whether any of them may be other than ``INSIDE``.
     """
+    return locate_within(index, shape, x, eps, np.inf if nearest else 0.0, scores, quick)
+
+
+def locate_within(
+    index: Index,
+    shape: MeshKind,
+    x: Floats,
+    eps: float,
+    reach: float,
+    scores: Floats | None,
+    quick: bool,
+) -> tuple[Located, bool]:
+    """:func:`locate`, with a distance for ``nearest``."""
+    ranks, reach = _NO_SCORES if scores is None else scores, float(reach)
     found = _allocate(shape, len(x))
     if len(index.grids) == 0:
         found.cells.fill(-1)
@@ -120,11 +136,11 @@ def locate(
                 return
         if not quick:
             values, stack = np.empty(height(program)), np.empty(STACK, np.int64)
-            results = part, scores[start:stop]
-            settle(index, reference, program, points, rounding, nearest, *results, values, stack)
+            results = part, ranks[start:stop]
+            settle(index, reference, program, points, rounding, reach, *results, values, stack)
         settled.append(start)
 
-    in_chunks(work, len(x), _GRAIN // 8 if nearest else _GRAIN)
+    in_chunks(work, len(x), _GRAIN // 8 if reach else _GRAIN)
     return found, bool(settled)
 
 
