@@ -1,0 +1,1 @@
+"""Formulas of scalar inputs, held as plain data and run by tensor operations."""
