@@ -1,0 +1,79 @@
+"""The user's residual, in the form that is solved and differentiated."""
+
+from __future__ import annotations
+
+import numpy as np
+import ufl
+from dolfinx import fem
+from ffcx.analysis import analyze_ufl_objects
+from petsc4py import PETSc
+from ufl.algorithms import expand_derivatives, extract_coefficients
+from ufl.corealg.traversal import unique_pre_traversal
+from ufl.utils.sorting import canonicalize_metadata
+
+
+def as_residual(F: ufl.Form | ufl.equation.Equation, u: fem.Function) -> ufl.Form:
+    """``F(u; v)``, from itself, from ``a == L`` or from a form with a trial function.
+
+    Raises:
+        TypeError: If ``F`` is no form, or ``u`` no Function.
+        ValueError: If they do not belong together, or are not real and in double precision.
+    """
+    if isinstance(F, ufl.equation.Equation):
+        F = F.lhs - F.rhs if isinstance(F.rhs, ufl.Form) else F.lhs
+    if not isinstance(F, ufl.Form) or not isinstance(u, fem.Function):
+        raise TypeError(
+            f"Expected a UFL form and a Function, not {type(F).__name__} and {type(u).__name__}. "
+            "For several unknowns, use a mixed element."
+        )
+    V = u.function_space
+    arguments = F.arguments()
+    if arguments and all(argument.ufl_function_space() == V for argument in arguments):
+        F = ufl.replace(F, dict.fromkeys(arguments[1:], u))
+    tests = F.arguments()
+    if len(tests) != 1 or tests[0].ufl_function_space() != V or u not in F.coefficients():
+        raise ValueError("F must depend on the Function u, and on one test function of its space.")
+    if any(np.iscomplexobj(f.x.array) for f in F.coefficients()):
+        raise ValueError("Complex residuals are not supported.")
+    if not V.mesh.geometry.x.dtype == PETSc.ScalarType == np.float64:
+        raise ValueError("The mesh and PETSc must both compute in float64.")
+    domains = {f.function_space.mesh.ufl_domain() for f in F.coefficients()}
+    if len(domains | set(F.ufl_domains())) > 1:
+        raise ValueError("All Functions and integrals of F must be on the mesh of u.")
+    return F
+
+
+def with_fixed_quadrature(F: ufl.Form) -> ufl.Form:
+    """The same form, with the rules that FFCx chooses for it written into its integrals.
+
+    FFCx would choose other rules for its derivatives, which then would not be exact.
+    """
+    # FFCx gives one rule to the sum of the integrands that have the same measure.
+    groups: dict[object, list[ufl.Integral]] = {}
+    for integral in F.integrals():
+        tags = integral.subdomain_id()
+        for tag in tags if isinstance(tags, tuple) else (tags,):
+            key = integral.integral_type(), tag, canonicalize_metadata(integral.metadata())
+            groups.setdefault(key, []).append(integral.reconstruct(subdomain_id=tag))
+    fixed = []
+    for group in groups.values():
+        (analysed,) = analyze_ufl_objects([ufl.Form(group)], np.float64).form_data
+        for data in analysed.integral_data:
+            chosen = data.integrals[0].metadata()
+            rule = {name: value for name, value in chosen.items() if name.startswith("quadrature")}
+            fixed += [integral.reconstruct(metadata=rule) for integral in group]
+    return ufl.Form(fixed)
+
+
+def jacobian(F: ufl.Form, u: fem.Function) -> ufl.Form:
+    """The derivative of ``F`` in ``u``."""
+    return expand_derivatives(ufl.derivative(F, u, ufl.TrialFunction(u.function_space)))
+
+
+def is_linear(F: ufl.Form, J: ufl.Form, u: fem.Function) -> bool:
+    """Whether ``F`` is affine in ``u``. A switch on ``u`` leaves no trace in the Jacobian."""
+    return u not in J.coefficients() and not any(
+        isinstance(node, ufl.classes.Condition) and u in extract_coefficients(node)
+        for integral in F.integrals()
+        for node in unique_pre_traversal(integral.integrand())
+    )
