@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from dolfinx import fem
+from dolfinx import fem, mesh
 
 from dolfinx_nn._dolfinx.elements import describe, in_default_order
+from dolfinx_nn._mpi.collectives import any_rank
 from dolfinx_nn._mpi.partition import Numbering, Partition
 from dolfinx_nn._space import MAX_ENTRIES, Block, Ints, Mesh, Space
 
@@ -17,11 +18,15 @@ from dolfinx_nn._space import MAX_ENTRIES, Block, Ints, Mesh, Space
 def unpack(source: Any) -> tuple[fem.FunctionSpace, list[fem.Function]]:
     """The space and the Functions of a Function, a list of them, or a space.
 
+    Collective, if the Functions' spaces were built separately.
+
     Raises:
         TypeError: If it is none of those.
-        ValueError: If a list is empty, or its Functions lie in different spaces.
+        ValueError: If a list is empty, its Functions lie in different spaces, or the mesh has
+            several cell types.
     """
     if isinstance(source, fem.FunctionSpace):
+        check_cell_type(source.mesh)
         return source, []
     functions = list(source) if isinstance(source, list | tuple) else [source]
     for u in functions:
@@ -33,11 +38,37 @@ def unpack(source: Any) -> tuple[fem.FunctionSpace, list[fem.Function]]:
     if not functions:
         raise ValueError("The list of Functions is empty.")
     V = functions[0].function_space
+    check_cell_type(V.mesh)
     for position, u in enumerate(functions):
-        W = u.function_space
-        if not (W.contains(V) and V.contains(W)):
+        if not same_space(V, u.function_space):
             raise ValueError(f"Function {position} of the list is not in the space of the first.")
     return V, functions
+
+
+def check_cell_type(msh: mesh.Mesh) -> None:
+    """Refuse a mesh that has cells of several types."""
+    names = [cell.name for cell in msh.topology.entity_types[msh.topology.dim]]
+    if len(names) > 1:
+        raise ValueError(
+            f"Meshes of mixed cell types are not supported, and this one has {' and '.join(names)} "
+            "cells. Use a mesh of one cell type."
+        )
+
+
+def same_space(V: fem.FunctionSpace, W: fem.FunctionSpace) -> bool:
+    """Whether one vector means the same field in both. Collective, unless they are one space."""
+    if W.contains(V) and V.contains(W):
+        return True
+    if W.mesh._cpp_object is not V.mesh._cpp_object or W.ufl_element() != V.ufl_element():
+        return False
+    ours, theirs = V.dofmap, W.dofmap
+    equal = (
+        (ours.bs, ours.index_map_bs) == (theirs.bs, theirs.index_map_bs)
+        and ours.index_map.local_range == theirs.index_map.local_range
+        and np.array_equal(ours.index_map.ghosts, theirs.index_map.ghosts)
+        and np.array_equal(ours.list, theirs.list)
+    )
+    return not any_rank(V.mesh.comm, not equal)
 
 
 def leaves(V: fem.FunctionSpace) -> Iterator[fem.FunctionSpace]:
