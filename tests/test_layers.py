@@ -3,14 +3,18 @@
 import copy
 import math
 
+import basix
 import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from dolfinx import fem, mesh
 from mpi4py import MPI
 from torch import func, nn
+from torch.optim import swa_utils
 
 import dolfinx_nn as dnn
+from dolfinx_nn._search.ownership import DIRECTION
 from support import fields, meshes, oracle
 from support.fields import distance
 
@@ -225,3 +229,102 @@ def test_a_network_beyond_the_limit_is_refused_at_once():
     net = dnn.to_torch(fields.random(meshes.box(COMM, "tetrahedron", 8), 10, (3,)))
     with pytest.raises(ValueError, match="the limit is"):
         dnn.to_sequential(net, basis=True)
+
+
+@pytest.mark.parametrize("cell", meshes.SIMPLICES)
+@pytest.mark.parametrize("degree", [1, 3])
+def test_derivatives_on_facets_are_an_adjacent_cells(cell, degree):
+    u = fields.random(meshes.box(COMM, cell, 2, jitter=0.1, shuffle=True), degree)
+    net = dnn.to_torch(u)
+    layers = dnn.to_sequential(net)
+    X = basix.create_lattice(basix.CellType[cell], 2, basix.LatticeType.equispaced, True)
+    points, _, _, gradients = oracle.sample(u, X=X)
+    x = torch.tensor(points, requires_grad=True)
+    (found,) = torch.autograd.grad(layers(x).sum(), x, create_graph=True)
+    same_place = torch.cdist(x, x, p=1).numpy(force=True) < 1e-12
+    errors = np.abs(found.numpy(force=True)[:, None] - gradients).max(axis=2)
+    assert np.where(same_place, errors, np.inf).min(axis=1).max() < 1e-10
+    for transform in (func.grad, func.jacfwd):
+        assert distance(func.vmap(transform(layers.field))(x), found) < 1e-10
+    # Inside the domain, it is the cell that the point enters along the direction of ownership.
+    inside = ((x > 1e-9) & (x < 1 - 1e-9)).all(1)
+    moved = x[inside] + 1e-11 * x.new_tensor(DIRECTION[: net.gdim])
+    (expected,) = torch.autograd.grad(net(moved).sum(), x, create_graph=True)
+    assert distance(found[inside], expected[inside]) < 1e-7
+    second = [torch.autograd.grad(g.sum(), x)[0][inside] for g in (found, expected)]
+    assert distance(*second) < 1e-6
+
+
+def test_gradient_on_a_regular_grid():
+    u = fem.Function(fem.functionspace(meshes.box(COMM, "triangle", 4), ("Lagrange", 2)))
+    u.interpolate(lambda x: x[0] ** 2 + x[0] * x[1])
+    line = torch.linspace(0, 1, 17, dtype=torch.float64)
+    x = torch.cartesian_prod(line, line).requires_grad_()
+    expected = torch.stack([2 * x[:, 0] + x[:, 1], x[:, 0]], 1)
+    layers = dnn.to_sequential(dnn.to_torch(u))
+    assert distance(torch.autograd.grad(layers(x).sum(), x)[0], expected) < 1e-11
+    assert distance(torch.autograd.grad(layers.float()(x).sum(), x)[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize(("cell", "degree"), [("triangle", 2), ("triangle", 7), ("tetrahedron", 3)])
+def test_training_keeps_dirichlet_values(cell, degree, tmp_path):
+    msh = meshes.box(COMM, cell, 2 if cell == "triangle" else 1, jitter=0.1, shuffle=True)
+    w, tdim = fields.random(msh, fields.taylor_hood(msh, degree)), msh.topology.dim
+    W = w.function_space
+    facets = mesh.locate_entities_boundary(msh, tdim - 1, lambda x: x[0] == 0)
+    bcs = [
+        fem.dirichletbc(value, fem.locate_dofs_topological(S, tdim - 1, facets), S)
+        for value, S in ((2.0, W.sub(0).sub(1)), (-1.0, W.sub(1)))
+    ]
+    net = dnn.to_torch(w, bcs=bcs)
+    layers = dnn.to_sequential(net)
+    x, wall = (net.sample(200, facets=f)[0] for f in (None, dnn.entities(msh, tdim - 1, facets)))
+    for _ in range(2):
+        before = layers(wall).detach()
+        optimiser = torch.optim.AdamW(layers.parameters(), 0.05, weight_decay=0.1)
+        for _ in range(3):
+            optimiser.zero_grad()
+            (layers(x) - 5).square().mean().backward()
+            optimiser.step()
+        after = layers(wall)
+        assert distance(after[:, [1, -1]], np.tile([2.0, -1.0], (200, 1))) < 1e-11
+        assert (after - before)[:, 0].mean() > 0.05
+        dnn.save(layers, tmp_path / "layers.safetensors")
+        layers = dnn.load(tmp_path / "layers.safetensors")
+        assert distance(layers(wall), after) < 1e-13
+
+
+def test_a_constrained_layer_reaches_every_field_with_its_dirichlet_values():
+    msh = meshes.box(COMM, "triangle", 2, shuffle=True)
+    u = fields.random(msh, 3)
+    V = u.function_space
+    # One DOF inside an edge is held too.
+    point = V.tabulate_dof_coordinates()[V.dofmap.list[0, 3]]
+    for marker, free in (
+        (lambda x: x[0] < 1e-9, 42),
+        (lambda x: np.isclose(x.T, point).all(1), 45),
+    ):
+        bc = fem.dirichletbc(1.0, fem.locate_dofs_geometrical(V, marker), V)
+        layers = dnn.to_sequential(dnn.to_torch(u, bcs=[bc]))
+        x, name = V.tabulate_dof_coordinates(), f"{len(layers) - 1}.change"
+
+        def call(change, layers=layers, x=x, name=name):
+            return func.functional_call(layers, {name: change}, (x,))[:, 0]
+
+        jacobian = func.jacrev(call)(layers.get_parameter(name))
+        assert jacobian[bc.dof_indices()[0].tolist()].abs().max() < 1e-12
+        assert torch.linalg.matrix_rank(jacobian, atol=1e-9) == free
+
+
+def test_averaging_buffers_changes_nothing(u):
+    bc = fem.dirichletbc(1.0, np.arange(3, dtype=np.int32), u.function_space)
+    layers, x = dnn.to_sequential(dnn.to_torch(u, bcs=[bc])), oracle.sample(u).x
+    average = swa_utils.AveragedModel(
+        layers, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9), use_buffers=True
+    )
+    for _ in range(3):
+        average.update_parameters(layers)
+    assert distance(average(x), layers(x)) < 1e-12
+    other = dnn.to_sequential(dnn.to_torch(u.function_space, bcs=[bc]))
+    other.load_state_dict(layers.state_dict())
+    assert distance(other(x), layers(x)) == 0

@@ -8,7 +8,7 @@ from typing import Any
 from dolfinx_nn._files.container import Arrays, File, checked
 from dolfinx_nn._files.networks import sizes
 from dolfinx_nn._layers.layered import Layered, Outputs
-from dolfinx_nn._layers.modules import SparseLinear
+from dolfinx_nn._layers.modules import ConstrainedLinear, Directions, SparseLinear
 
 _DTYPES = {
     "rows": "int32",
@@ -16,6 +16,7 @@ _DTYPES = {
     "values": "float32 float64",
     "bias": "float32 float64",
 }
+_DIRECTIONS = {"targets": "int64", "sources": "int64", "factors": "float32 float64"}
 
 
 def pack(model: Layered) -> tuple[dict[str, Any], Arrays]:
@@ -25,6 +26,9 @@ def pack(model: Layered) -> tuple[dict[str, Any], Arrays]:
     arrays = {"owners": model.owners.numpy(force=True)}
     for i, layer in enumerate(model.linear):
         arrays |= {f"{i}.{name}": getattr(layer, name).numpy(force=True) for name in _DTYPES}
+    if isinstance(last := model.linear[-1], ConstrainedLinear):
+        header["constrained"] = True
+        arrays |= {f"free.{name}": getattr(last, name).numpy(force=True) for name in _DIRECTIONS}
     return header | model.outputs._asdict(), arrays
 
 
@@ -38,6 +42,9 @@ def unpack(file: File) -> Layered:
         )
         linear.append(SparseLinear(rows, columns, values, bias, width))
         width = len(bias)
+    if header.get("constrained"):
+        free = (checked(file.rows(f"free.{k}"), kind, (None,)) for k, kind in _DIRECTIONS.items())
+        linear[-1] = ConstrainedLinear(linear[-1], Directions(*free))
     shape, batch, components = (
         sizes(header[key]) for key in ("value_shape", "batch", "components")
     )
@@ -47,7 +54,7 @@ def unpack(file: File) -> Layered:
     )
     owners = checked(file.rows("owners"), "int32", (width if components else 0,))
     count = len(components) if components else width / math.prod(batch) / (1 + outputs.is_complex)
-    dtypes = {parameter.dtype for layer in linear for parameter in layer.parameters()}
+    dtypes = {tensor.dtype for layer in linear for tensor in (layer.values, layer.bias)}
     if not (
         header["gdim"] <= 3 and nrelu < depth and count == math.prod(shape) and len(dtypes) == 1
     ):

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sparse
 
 from dolfinx_nn._layers.affine import Affine
 from dolfinx_nn._layers.circuit import copy_to_mesh
+from dolfinx_nn._layers.dirichlet import free_directions, held_features
 from dolfinx_nn._layers.features import change_of_basis, feature_circuit, reordered_dofs
 from dolfinx_nn._layers.hats import hat_layers
 from dolfinx_nn._layers.layered import Layered, Outputs
-from dolfinx_nn._layers.modules import SparseLinear
+from dolfinx_nn._layers.modules import ConstrainedLinear, SparseLinear
 from dolfinx_nn._layers.topology import Topology
 from dolfinx_nn._models.network import Network, check_whole
 from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._space import Floats, Ints
+from dolfinx_nn._space import Element, Floats, Ints
 
 MAX_SIZE = 300_000_000
 MAX_DEGREE = {1: 32, 2: 24, 3: 16}
+
+
+class _Component(NamedTuple):
+    """One stored component of a field.
+
+    Attributes:
+        element: Its element.
+        matrix: ``(nfeatures, ndofs)``: the basis in a cell's features.
+        dofs: ``(ncells, ndofs)``: the dofmap, for cells whose vertices are in ascending order.
+    """
+
+    element: Element
+    matrix: Floats
+    dofs: Ints
 
 
 def to_sequential(net: Network, *, basis: bool = False) -> Layered:
@@ -30,9 +45,9 @@ def to_sequential(net: Network, *, basis: bool = False) -> Layered:
         basis: Give one output for each basis function of the space, and not the field.
 
     Returns:
-        Float64 layers, of which the last is trainable. The others depend on the space alone. The
-        outputs run over a list's Functions, then the entries of the value, then the real and
-        imaginary parts.
+        Float64 layers, of which the last is trainable and keeps the network's Dirichlet values.
+        The others depend on the space alone. The outputs run over a list's Functions, then the
+        entries of the value, then the real and imaginary parts.
 
     Raises:
         ValueError: If no such network exists, or it is not supported or beyond the limits.
@@ -51,7 +66,7 @@ def to_sequential(net: Network, *, basis: bool = False) -> Layered:
         matrix = change_of_basis(space.mesh.cell, topology.tdim, block.element, degree)
         order = reordered_dofs(space.mesh.cell, block.element, topology.order)
         dofs = np.take_along_axis(block.dofmap, order[:, None], axis=2)
-        stored += [(matrix, dofs[:, component]) for component in range(dofs.shape[1])]
+        stored += [_Component(block.element, matrix, own) for own in dofs.swapaxes(0, 1)]
         conditioning = max(conditioning, float(np.linalg.norm(matrix)))
 
     c = net.effective().numpy(force=True)
@@ -63,26 +78,34 @@ def to_sequential(net: Network, *, basis: bool = False) -> Layered:
     owners = np.full(space.ndofs if basis else 0, -1, np.int32)
     if basis:
         outputs = outputs._replace(components=space.components)
-        for component, (_, dofs) in enumerate(stored):
-            owners[dofs] = component
+        for number, component in enumerate(stored):
+            owners[component.dofs] = number
         maps.append(_basis_layer(stored, places, features, space.ndofs))
     else:
         outputs = outputs._replace(batch=c.shape[:-1], is_complex=np.iscomplexobj(c))
         maps.append(_field_layer([stored[k] for k in space.components], places, features, c))
-    linear = []
+    linear: list[SparseLinear] = []
     for (offsets, columns, values, bias), width in zip(maps, widths):
         rows = np.arange(len(bias), dtype=np.int32).repeat(np.diff(offsets))
         linear.append(SparseLinear(rows, columns, values, bias, width))
+    if net.fixed is not None and not basis:
+        fixed = net.fixed.numpy(force=True)
+        held = np.zeros((len(stored), features.shape[0]), bool)
+        for own, (element, _, dofs) in zip(held, stored):
+            own[places[held_features(space.mesh.cell, element, degree, fixed[dofs])]] = True
+        by_output = [held[k] for k in space.components for _ in range(1 + outputs.is_complex)]
+        directions = free_directions(features, by_output * len(np.atleast_2d(c)))
+        linear[-1] = ConstrainedLinear(linear[-1], directions)
     return Layered(linear, len(hats), outputs, owners).to(net.coefficients.device)
 
 
 def _field_layer(
-    entries: list[tuple[Floats, Ints]], places: Ints, features: Any, c: np.ndarray
+    entries: list[_Component], places: Ints, features: sparse.csr_array, c: np.ndarray
 ) -> Affine:
     """Each output weighs all neurons of the last hidden layer, so that any field can be learnt."""
     rows, weights = [], np.empty(features.shape[0])
     for member in np.atleast_2d(c):
-        for matrix, dofs in entries:
+        for _, matrix, dofs in entries:
             for part in (member.real, member.imag)[: 1 + np.iscomplexobj(c)]:
                 weights[places] = part[dofs] @ matrix.T
                 rows.append(weights @ features)
@@ -94,14 +117,14 @@ def _field_layer(
 
 
 def _basis_layer(
-    stored: list[tuple[Floats, Ints]], places: Ints, features: Any, ndofs: int
+    stored: list[_Component], places: Ints, features: sparse.csr_array, ndofs: int
 ) -> Affine:
     # Of the cells that share a feature, one is enough to give its weights.
     chosen = np.empty(features.shape[0], np.int64)
     chosen[places] = np.arange(places.size).reshape(places.shape)
     cells, local = np.divmod(chosen, places.shape[1])
     weights = sparse.csr_array((ndofs, len(chosen)))
-    for matrix, dofs in stored:
+    for _, matrix, dofs in stored:
         own = sparse.csr_array(matrix)[local].tocoo()
         weights += sparse.csr_array(
             (own.data, (dofs[cells[own.row], own.col], own.row)), weights.shape

@@ -11,19 +11,23 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import permutations, product
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
-from dolfinx_nn._layers.circuit import Neuron, hat, positive_product
+from dolfinx_nn._layers.circuit import Neuron, Value, hat, positive_product
 from dolfinx_nn._layers.topology import Slot, slots
 from dolfinx_nn._space import Element, Floats, Ints
 from dolfinx_nn._symbolic.tabulate import tabulate
 
 _PLAIN_DEGREE = 6
+_VANISHING = 1e-8
+T = TypeVar("T", Value, Floats)
+"""A function on a cell: the value of a circuit, or its numbers at some points."""
 
 
-def _family(first: Any, t: Any, s: Any) -> Callable[[int], Any]:
+def _family(first: T | float, t: T, s: T | float) -> Callable[[int], T]:
     """``first`` times a polynomial of each degree ``n``, in a depth that grows like ``log n``.
 
     The polynomial is the product of the scaled Chebyshev polynomials ``s**k * T_k(t / s)`` over the
@@ -31,7 +35,7 @@ def _family(first: Any, t: Any, s: Any) -> Callable[[int], Any]:
     """
 
     @cache
-    def doubled(times: int) -> tuple[Any, Any]:
+    def doubled(times: int) -> tuple[T, T | float]:
         if times == 0:
             return t, s
         chebyshev, power = doubled(times - 1)
@@ -39,7 +43,7 @@ def _family(first: Any, t: Any, s: Any) -> Callable[[int], Any]:
         return chebyshev * chebyshev * 2.0 - power, power
 
     @cache
-    def member(n: int) -> Any:
+    def member(n: int) -> T:
         if n == 0:
             return first
         top = n.bit_length() - 1
@@ -48,12 +52,11 @@ def _family(first: Any, t: Any, s: Any) -> Callable[[int], Any]:
     return member
 
 
-def _factors(hats: Sequence[Any], degree: int) -> list[tuple[Any, Any]]:
+def _factors(hats: Sequence[T], degree: int) -> list[tuple[T, T]]:
     """One entity's features, each as two positive factors, from its vertices' hat functions.
 
-    The hat functions are arrays of numbers, or values of a circuit. One set of features is small
-    near some vertices, so at high degree it needs huge coefficients there. Three sets, turned
-    against each other, do not.
+    One set of features is small near some vertices, so at high degree it needs huge coefficients
+    there. Three sets, turned against each other, do not.
     """
     turns: dict[int, list[Slot]] = {
         3: [(0, 1, 2), (0, 2, 1), (1, 2, 0)],
@@ -64,11 +67,11 @@ def _factors(hats: Sequence[Any], degree: int) -> list[tuple[Any, Any]]:
     return [pair for turn in turns[len(hats)] for pair in _one_set([hats[k] for k in turn], degree)]
 
 
-def _one_set(hats: Sequence[Any], degree: int) -> list[tuple[Any, Any]]:
-    def edge(a: Any, b: Any) -> Callable[[int], Any]:
+def _one_set(hats: Sequence[T], degree: int) -> list[tuple[T, T]]:
+    def edge(a: T, b: T) -> Callable[[int], T]:
         return _family(a * b * 4.0, a - b, a + b)
 
-    def positive(value: Any, bound: Any) -> Any:
+    def positive(value: T, bound: T) -> T:
         return value if value is bound else value * 0.4375 + bound * 0.5
 
     if len(hats) == 1:
@@ -134,6 +137,12 @@ def _spread(tdim: int, slot: Slot, count: int) -> Floats:
     return points
 
 
+def closure_dofs(cell: str, tdim: int, element: Element, slot: Slot) -> npt.NDArray[np.bool_]:
+    """``(ndofs,)``: which basis functions do not vanish on an entity."""
+    points = _spread(tdim, slot, element.degree + 1)
+    return np.abs(tabulate(cell, element, points[1:].T)).max(axis=0) >= _VANISHING
+
+
 def change_of_basis(cell: str, tdim: int, element: Element, degree: int) -> Floats:
     """``(nfeatures, ndofs)``: the element's basis in the features of at least its degree.
 
@@ -143,8 +152,7 @@ def change_of_basis(cell: str, tdim: int, element: Element, degree: int) -> Floa
     for slot in _entities(tdim, degree):
         points = _spread(tdim, slot, degree + 1)
         rest = tabulate(cell, element, points[1:].T)
-        heights = np.abs(rest).max(axis=0)
-        rest[:, heights < 1e-8] = 0.0
+        rest[:, np.abs(rest).max(axis=0) < _VANISHING] = 0.0
         for lower, block in rows.items():
             if set(lower) < set(slot):
                 rest -= _tabulate_features(points[list(lower)], degree) @ block

@@ -13,12 +13,13 @@ from dolfinx_nn._evaluate.modes import as_array, is_plain, is_wanted
 from dolfinx_nn._inputs import as_points
 from dolfinx_nn._jit.simd import LANES, aligned_zeros
 from dolfinx_nn._jit.threads import in_chunks
-from dolfinx_nn._layers.modules import ReLU2, SparseLinear
+from dolfinx_nn._layers.facets import any_on_facet, in_turn
+from dolfinx_nn._layers.modules import POWERS, ReLU2, SparseLinear, WithIndices
 from dolfinx_nn._layers.sparse import apply_layer
+from dolfinx_nn._space import Ints
 
 TOLERANCE = 1e-3
 """A dtype is too coarse if the bound on the relative error exceeds this."""
-POWERS: dict[type[nn.Module], int] = {nn.ReLU: 1, ReLU2: 2}
 _NUMBERS_PER_PIECE = 1 << 22
 
 
@@ -42,17 +43,17 @@ class Outputs(NamedTuple):
     growth: tuple[float, float]
 
 
-class Layered(nn.Sequential):
+class Layered(WithIndices, nn.Sequential):
     """Sparse affine layers with ReLU, then with ReLU², then a linear output.
 
     :func:`to_sequential` and :func:`load` make one. It maps ``(..., gdim)`` points to
     ``(..., n_outputs)``.
     """
 
-    owners: Tensor
+    indices = ("owners",)
 
     def __init__(
-        self, linear: Sequence[SparseLinear], nrelu: int, outputs: Outputs, owners: Any
+        self, linear: Sequence[SparseLinear], nrelu: int, outputs: Outputs, owners: Ints
     ) -> None:
         modules: list[nn.Module] = []
         for i, layer in enumerate(linear[:-1]):
@@ -65,8 +66,8 @@ class Layered(nn.Sequential):
             self[0].in_features,
         )
         # For a basis: the stored component of each basis function.
-        self.register_buffer("owners", torch.tensor(owners), persistent=False)
-        self._bound(linear[-1].values.dtype)
+        self.owners = torch.tensor(owners)
+        self._bound(linear[-1].bias.dtype)
 
     @property
     def basis(self) -> bool:
@@ -97,14 +98,14 @@ class Layered(nn.Sequential):
         """Evaluate all outputs."""
         points = as_points(x, self.gdim).to(self[0].values)
         flat, parameters = points.reshape(-1, self.gdim), list(self.parameters())
-        if is_plain(flat, *parameters) and flat.dtype == torch.float64 and self._is_intact():
+        plain = is_plain(flat, *parameters)
+        if plain and flat.dtype == torch.float64 and self._is_intact():
             y = _Whole.apply(self, flat, *parameters)
-        elif torch.compiler.is_compiling():
-            y = super().forward(flat)
         else:
-            y = torch.cat(
-                [nn.Sequential.forward(self, piece) for piece in flat.split(self._step())]
-            )
+            needed = not plain or (flat.requires_grad and torch.is_grad_enabled())
+            margin = self._margin() if needed and self._has_own_layers() else None
+            pieces = [flat] if torch.compiler.is_compiling() else flat.split(self._step())
+            y = torch.cat([in_turn(list(self), piece, margin) for piece in pieces])
         return y.reshape(*points.shape[:-1], y.shape[-1])
 
     def field(self, x: Any) -> Tensor:
@@ -133,9 +134,7 @@ class Layered(nn.Sequential):
 
     def check_layers(self) -> None:
         """Refuse layers that were added, removed or exchanged for another kind."""
-        kinds = [type(module) for module in self]
-        expected = [nn.ReLU] * self.nrelu + [ReLU2] * (len(kinds) // 2 - self.nrelu)
-        if kinds[1::2] != expected or kinds[::2] != [SparseLinear] * (len(expected) + 1):
+        if not self._has_own_layers():
             raise TypeError("The sequence of layers has been changed, so it cannot be written.")
 
     def __getitem__(self, index: Any) -> Any:
@@ -170,16 +169,31 @@ class Layered(nn.Sequential):
         """How many points make a piece."""
         return max(_NUMBERS_PER_PIECE // max(len(layer.rows) for layer in self.linear), 8)
 
+    def _margin(self) -> float:
+        """How close to a facet, relative to its cell, rounding may switch a neuron."""
+        return max(1e-6, 16.0 * self.accuracy)
+
+    def _has_own_layers(self) -> bool:
+        """Whether the modules are of the kinds and widths that :func:`to_sequential` makes."""
+        modules, linear = list(self), self.linear
+        expected = [nn.ReLU] * self.nrelu + [ReLU2] * (len(linear) - 1 - self.nrelu)
+        return (
+            len(modules) == 2 * len(linear) - 1
+            and [type(module) for module in modules[1::2]] == expected
+            and all(a.out_features == b.in_features for a, b in zip(linear, linear[1:]))
+        )
+
     def _is_intact(self) -> bool:
         """Whether the kernel does all that calling the modules would."""
-        modules, linear = list(self), self.linear
-        return (
-            modules[::2] == linear
-            and len(modules) % 2 == 1
-            and all(type(module) in POWERS for module in modules[1::2])
-            and all(a.out_features == b.in_features for a, b in zip(linear, linear[1:]))
-            and not any(m._forward_hooks or m._forward_pre_hooks for m in modules)
-        )
+        hooked = any(m._forward_hooks or m._forward_pre_hooks for m in self)
+        return self._has_own_layers() and not hooked
+
+
+class _InTurn(nn.Sequential):
+    """:func:`in_turn` as a module, for ``functional_call``."""
+
+    def forward(self, x: Tensor, margin: float | None = None) -> Tensor:
+        return in_turn(list(self), x, margin)
 
 
 class _Whole(torch.autograd.Function):
@@ -220,7 +234,9 @@ class _Whole(torch.autograd.Function):
         by_x = []
         with torch.enable_grad():
             for piece, weights in zip(x.split(step), gradient.split(step)):
-                y = torch.func.functional_call(model[:], given, (piece,))
+                needed = 0 in wanted and any_on_facet(list(model), piece, model._margin())
+                margin = model._margin() if needed else None
+                y = torch.func.functional_call(_InTurn(*model), given, (piece, margin))
                 inputs = [(piece, *parameters)[k] for k in wanted]
                 for k, part in zip(
                     wanted, torch.autograd.grad(y, inputs, weights, create_graph=again)

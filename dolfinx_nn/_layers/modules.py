@@ -1,16 +1,19 @@
-"""The two kinds of layer that PyTorch lacks."""
+"""The kinds of layer that PyTorch lacks."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from dolfinx_nn._evaluate.modes import as_array
 from dolfinx_nn._evaluate.trilinear import partial
 from dolfinx_nn._layers.sparse import add_sparse
+from dolfinx_nn._space import Floats, Ints
 
 
 class ReLU2(nn.Module):
@@ -21,7 +24,25 @@ class ReLU2(nn.Module):
         return torch.relu(x).square()
 
 
-class SparseLinear(nn.Module):
+POWERS: dict[type[nn.Module], int] = {nn.ReLU: 1, ReLU2: 2}
+
+
+class WithIndices(nn.Module):
+    """A module with tensors of indices, which follow ``.to(device)`` but are no buffers.
+
+    PyTorch's tools average buffers, and an index that was rounded names another neuron.
+    """
+
+    indices: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for name in self.indices:
+            own = getattr(self, name)
+            setattr(self, name, own.to(fn(own.new_empty(0)).device))
+        return super()._apply(fn, recurse)
+
+
+class SparseLinear(WithIndices):
     """``x @ weight.T + bias`` for a sparse matrix with a fixed pattern.
 
     Attributes:
@@ -36,21 +57,36 @@ class SparseLinear(nn.Module):
         ValueError: If the indices do not describe such a matrix.
     """
 
-    rows: Tensor
-    columns: Tensor
+    indices: tuple[str, ...] = ("rows", "columns")
+    values: Tensor
+    bias: Tensor
 
-    def __init__(self, rows: Any, columns: Any, values: Any, bias: Any, in_features: int) -> None:
+    def __init__(
+        self,
+        rows: ArrayLike,
+        columns: ArrayLike,
+        values: ArrayLike,
+        bias: ArrayLike,
+        in_features: int,
+    ) -> None:
         super().__init__()
+        self._register(torch.as_tensor(values), torch.as_tensor(bias))
+        self.in_features, self.out_features = in_features, len(self.bias)
         rows, columns = np.asarray(rows), np.asarray(columns)
-        self.in_features, self.out_features = in_features, len(bias)
-        valid = rows.shape == columns.shape == (len(values),) and (rows[:-1] <= rows[1:]).all()
-        for indices, size in ((rows, len(bias)), (columns, in_features)):
-            valid = valid and indices.min(initial=0) >= 0 and indices.max(initial=-1) < size
-        if not valid:
-            raise ValueError(f"The indices are not those of a {len(bias)} x {in_features} matrix.")
-        self.values, self.bias = (nn.Parameter(torch.as_tensor(a)) for a in (values, bias))
-        self.register_buffer("rows", torch.from_numpy(rows.astype(np.int32, copy=False)))
-        self.register_buffer("columns", torch.from_numpy(columns.astype(np.int32, copy=False)))
+        if not (
+            rows.shape == columns.shape == torch.as_tensor(values).shape[:1]
+            and (rows[:-1] <= rows[1:]).all()
+            and _within(rows, self.out_features)
+            and _within(columns, in_features)
+        ):
+            raise ValueError(
+                f"The indices are not those of a {self.out_features} x {in_features} matrix."
+            )
+        self.rows = torch.from_numpy(rows.astype(np.int32, copy=False))
+        self.columns = torch.from_numpy(columns.astype(np.int32, copy=False))
+
+    def _register(self, values: Tensor, bias: Tensor) -> None:
+        self.values, self.bias = nn.Parameter(values), nn.Parameter(bias)
 
     @property
     def weight(self) -> Tensor:
@@ -71,19 +107,75 @@ class SparseLinear(nn.Module):
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"Inputs must have shape (..., {self.in_features}), not {x.shape}.")
         # Neurons are stored as rows. The result is a transposed view, so the next layer's is free.
-        inputs = x.reshape(-1, self.in_features).T.to(self.values.dtype)
+        inputs = x.reshape(-1, self.in_features).T.to(self.bias.dtype)
         y = partial(_Product(self, inputs.shape[1]), 2, self.values, inputs) + self.bias[:, None]
         return y.T.reshape(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         """Describe the matrix."""
-        return f"{self.in_features}, {self.out_features}, weights={len(self.values)}"
+        return f"{self.in_features}, {self.out_features}, weights={len(self.rows)}"
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state.update({prefix + name: getattr(self, name).clone() for name in self.indices})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name, own in (("rows", self.rows), ("columns", self.columns)):
-            if not torch.equal(state.get(prefix + name, own).cpu(), own.cpu()):
-                raise RuntimeError("The state_dict comes from the layers of another space.")
+        for name in self.indices:
+            own = getattr(self, name)
+            if not torch.equal(state.pop(prefix + name, own).cpu(), own.cpu()):
+                raise RuntimeError(
+                    "The state_dict comes from the layers of another space, or of other Dirichlet "
+                    "conditions."
+                )
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Directions(NamedTuple):
+    """How weights may change: by ``factors[k] * change[sources[k]]`` at ``targets[k]``."""
+
+    targets: Ints
+    sources: Ints
+    factors: Floats
+
+
+class ConstrainedLinear(SparseLinear):
+    """A :class:`SparseLinear` whose weights can move in given directions only.
+
+    Attributes:
+        change: The one parameter: how far the weights have moved in each direction.
+        initial: The weights where ``change`` is zero.
+    """
+
+    indices = (*SparseLinear.indices, "targets", "sources")
+    initial: Tensor
+    factors: Tensor
+
+    def __init__(self, layer: SparseLinear, directions: Directions) -> None:
+        weights = layer.values.detach(), layer.bias.detach()
+        super().__init__(layer.rows, layer.columns, *weights, layer.in_features)
+        targets, sources, factors = directions
+        if not (
+            targets.shape == sources.shape == factors.shape
+            and _within(targets, len(self.rows))
+            and _within(sources, len(sources))
+        ):
+            raise ValueError("The directions do not fit the layer.")
+        self.targets, self.sources = torch.tensor(targets).long(), torch.tensor(sources).long()
+        self.register_buffer("factors", self.bias.new_tensor(factors), persistent=False)
+        self.change = nn.Parameter(self.bias.new_zeros(sources.max(initial=-1) + 1))
+
+    def _register(self, values: Tensor, bias: Tensor) -> None:
+        self.register_buffer("initial", values)
+        self.register_buffer("bias", bias)
+
+    @property
+    def values(self) -> Tensor:  # type: ignore[override]
+        """``(nweights,)``: the present weights."""
+        return self.initial.index_add(0, self.targets, self.factors * self.change[self.sources])
+
+
+def _within(indices: Ints, size: int) -> bool:
+    return bool(indices.min(initial=0) >= 0 and indices.max(initial=-1) < size)
 
 
 class _Product:

@@ -1,0 +1,75 @@
+"""Derivatives of the layers on facets.
+
+On a facet many neurons sit at their kinks, and autograd picks a side for each on its own. The sum
+is then no cell's derivative. So there, one adjacent cell says which neurons are on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dolfinx_nn._layers.modules import POWERS, SparseLinear
+from dolfinx_nn._search.ownership import DIRECTION
+
+_TIE_BREAKER = 2.0**-40
+
+
+def in_turn(modules: Sequence[nn.Module], x: Tensor, margin: float | None) -> Tensor:
+    """Call the modules in turn. Only derivatives differ from those of ``nn.Sequential``.
+
+    Args:
+        modules: Those of a layered network.
+        x: ``(n, gdim)`` points.
+        margin: The barycentric coordinate below which a point counts as on a facet. None if no
+            derivative in ``x`` will be taken there.
+    """
+    if margin is None:
+        for module in modules:
+            x = module(x)
+        return x
+    inputs = modules[2](modules[1](modules[0](x)))
+    on_facet, pattern = _owners(modules[2], inputs.detach(), x.shape[1], margin)
+    for activation, linear in zip(modules[3::2], modules[4::2]):
+        y = activation(inputs)
+        branch = (inputs * (pattern > 0.0)) ** POWERS[type(activation)]
+        inputs = linear(torch.where(on_facet, y.detach() + (branch - branch.detach()), y))
+        pattern = linear.forward(activation.forward(pattern)).detach()
+    return inputs
+
+
+def any_on_facet(modules: Sequence[nn.Module], x: Tensor, margin: float) -> bool:
+    """Whether :func:`in_turn` needs its margin for these points."""
+    with torch.no_grad():
+        coordinates = nn.Sequential(*modules[:3])(x)
+        return bool(_owners(modules[2], coordinates, x.shape[1], margin)[0].any())
+
+
+def _owners(
+    layer: nn.Module, coordinates: Tensor, gdim: int, margin: float
+) -> tuple[Tensor, Tensor]:
+    """Choose each point's cell, as a :class:`Network` does.
+
+    Args:
+        layer: The second linear layer. For each cell, it gives the barycentric coordinates, and
+            then their negatives.
+        coordinates: Its outputs.
+        gdim: Number of coordinates of a point.
+        margin: As for :func:`in_turn`.
+
+    Returns:
+        ``(n, 1)`` whether each point is on a facet; and outputs like the layer's, in which the
+        point's cell is at its centre and all other cells are off.
+    """
+    assert isinstance(layer, SparseLinear)
+    slopes, rows, zeros = layer.values.detach(), layer.rows.long(), torch.zeros_like(layer.bias)
+    along = slopes * slopes.new_tensor(DIRECTION)[layer.columns.long() % gdim]
+    cosines = zeros.index_add(0, rows, along) / zeros.index_add(0, rows, slopes**2).sqrt()
+    width = 2 * (gdim + 1)
+    shifted = (coordinates + _TIE_BREAKER * cosines).unflatten(1, (-1, width))
+    depth, cell = shifted[..., : gdim + 1].amin(2).max(1, keepdim=True)
+    neurons = torch.arange(layer.out_features, device=cell.device)
+    own = (neurons // width == cell) & (neurons % width <= gdim)
+    return depth.abs() <= margin, own.to(coordinates.dtype) / (gdim + 1)
