@@ -1,0 +1,100 @@
+"""Small vectors and matrices as tuples of tensors, each with the points along its last axis.
+
+Runtimes are fast on long rows, and slow on a last axis of length 3.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from dolfinx_nn._symbolic.interpreter import Program, interpret
+
+Vector = tuple[Tensor, ...]
+Matrix = tuple[Vector, ...]
+
+INTERPRETER: ContextVar[Callable[[Program, Sequence[Tensor]], list[Tensor]]] = ContextVar(
+    "interpreter", default=interpret
+)
+"""What runs a program. Tracing a long one is slow, so the ONNX export records it as one call."""
+
+
+def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Run a program. A constant result is shaped like the first input."""
+    results = INTERPRETER.get()(program, inputs)
+    return [r if isinstance(r, Tensor) else torch.full_like(inputs[0], r) for r in results]
+
+
+def lookup(table: Tensor, rows: Tensor) -> Vector:
+    """The columns of some rows of a table."""
+    return table[rows].movedim(0, -1).unbind(0)
+
+
+def matrix(entries: Sequence[Tensor], columns: int) -> Matrix:
+    """Group entries into rows."""
+    return tuple(tuple(entries[i : i + columns]) for i in range(0, len(entries), columns))
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    """The sum, from left to right."""
+    return reduce(operator.add, terms)
+
+
+def add(a: Vector, b: Vector) -> Vector:
+    """``a + b``."""
+    return tuple(map(operator.add, a, b))
+
+
+def subtract(a: Vector, b: Vector) -> Vector:
+    """``a - b``."""
+    return tuple(map(operator.sub, a, b))
+
+
+def scaled(a: Vector, factor: Tensor) -> Vector:
+    """``factor * a``."""
+    return tuple(entry * factor for entry in a)
+
+
+def dot(a: Vector, b: Iterable[Tensor | float]) -> Tensor:
+    """The scalar product."""
+    return total(map(operator.mul, a, b))
+
+
+def norm(a: Vector) -> Tensor:
+    """The Euclidean length."""
+    return dot(a, a).sqrt()
+
+
+def magnitudes(a: Vector) -> Vector:
+    """The absolute value of each entry."""
+    return tuple(entry.abs() for entry in a)
+
+
+def largest(a: Vector) -> Tensor:
+    """The maximum norm."""
+    return reduce(torch.maximum, magnitudes(a))
+
+
+def apply(A: Matrix, a: Vector) -> Vector:
+    """``A @ a``."""
+    return tuple(dot(row, a) for row in A)
+
+
+def transposed(A: Matrix) -> Matrix:
+    """``A.T``."""
+    return tuple(zip(*A))
+
+
+def combine(a: Vector, A: Matrix) -> Vector:
+    """``a @ A``."""
+    return apply(transposed(A), a)
+
+
+def choose(condition: Tensor, a: Vector, b: Vector) -> Vector:
+    """``a`` where the condition holds, and ``b`` elsewhere."""
+    return tuple(torch.where(condition, p, q) for p, q in zip(a, b))
