@@ -5,15 +5,17 @@ ENV ?= .env
 MICROMAMBA ?= $(or $(shell command -v micromamba),.micromamba/bin/micromamba)
 RANKS ?= 2 3 4
 BENCH ?= points calls building shards
+# Processes that share the serial tests.
+WORKERS ?= 2
 # Seconds after which mpiexec ends a run, so that a deadlock fails the tests.
 MPI_TIMEOUT ?= 600
 
 PREFIX := $(abspath $(ENV))
-READY := $(ENV)/.ready
 # The environment is activated, since DOLFINx and torch.compile look for its compilers.
 RUN := "$(MICROMAMBA)" run --prefix "$(PREFIX)"
+FROM_CONDA_FORGE := --yes --prefix "$(PREFIX)" --override-channels --channel conda-forge
 
-.PHONY: demo test test-serial test-parallel test-install lint docs bench env
+.PHONY: demo test test-serial test-parallel test-install lint docs bench env env-dev
 .NOTPARALLEL:
 
 demo: env
@@ -21,41 +23,53 @@ demo: env
 
 test: test-serial test-parallel
 
-test-serial: env
-	$(RUN) python -m pytest -q
+test-serial: env-dev
+	$(RUN) python -m pytest -q --numprocesses $(WORKERS) --dist worksteal
 
 # `-m mpi4py` ends all ranks when one of them stops at a failure.
-test-parallel: env
+test-parallel: env-dev
 	for n in $(RANKS); do \
 	    MPIEXEC_TIMEOUT=$(MPI_TIMEOUT) OMP_NUM_THREADS=1 $(RUN) mpiexec -n $$n \
 	        python -m mpi4py -m pytest -q -x -p no:cacheprovider tests/parallel || exit 1; \
 	done
 
-test-install: env
-	$(RUN) bash tools/check_install.sh "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+test-install: env-dev
+	$(RUN) bash tools/check_install.sh "$(abspath $(MICROMAMBA))" \
+	    "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 
-docs: env
+docs: env-dev
 	$(RUN) sphinx-build --quiet --fail-on-warning docs build/docs
 
-lint: env
+lint: env-dev
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) lint-imports --no-cache --no-logo
 
-bench: env
+bench: env-dev
 	$(RUN) python -m pip install --quiet --requirement benchmarks/requirements.txt
 	for part in $(BENCH); do \
 	    OMP_NUM_THREADS=1 $(RUN) python benchmarks/bench_$$part.py || exit 1; \
 	done
 
-env: $(READY) | $(MICROMAMBA)
+env: $(ENV)/.ready | $(MICROMAMBA)
 
-$(READY): environment.yml pyproject.toml | $(MICROMAMBA)
-	cmp -s environment.yml "$(ENV)/environment.yml" || "$(MICROMAMBA)" create --yes \
-	    --prefix "$(PREFIX)" --override-channels --channel conda-forge --file environment.yml
-	cp environment.yml "$(ENV)/environment.yml"
+env-dev: $(ENV)/.ready-dev | $(MICROMAMBA)
+
+# Some of PyPI's wheels, such as onnxruntime's, load the system's C++ library, which is too old for
+# DOLFINx. The first one loaded stays, so the .pth file has Python load the environment's at start.
+$(ENV)/.ready: environment.yml pyproject.toml | $(MICROMAMBA)
+	cmp -s environment.yml "$(ENV)/environment.yml" || \
+	    "$(MICROMAMBA)" create $(FROM_CONDA_FORGE) --file environment.yml
+	cp environment.yml "$(ENV)/"
+	cp tools/libstdcxx.pth "$(ENV)"/lib/python3.12/site-packages/
 	$(RUN) python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch "$@"
+
+$(ENV)/.ready-dev: environment-dev.yml $(ENV)/.ready | $(MICROMAMBA)
+	cmp -s environment-dev.yml "$(ENV)/environment-dev.yml" || \
+	    "$(MICROMAMBA)" install $(FROM_CONDA_FORGE) --file environment-dev.yml
+	cp environment-dev.yml "$(ENV)/"
 	touch "$@"
 
 .micromamba/bin/micromamba:

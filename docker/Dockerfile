@@ -13,7 +13,10 @@ USER 1000
 ENV HOME=/home/fenics
 COPY --chown=1000:1000 . /home/fenics/dolfinx_nn
 WORKDIR /home/fenics/dolfinx_nn
-RUN make env && .micromamba/bin/micromamba clean --all --yes
+RUN make env \
+    && .env/bin/python -m pip install --no-cache-dir --editable ".[results]" \
+    && .micromamba/bin/micromamba clean --all --yes \
+    && rm -rf "$HOME/.cache"
 
 ENTRYPOINT ["/home/fenics/dolfinx_nn/.micromamba/bin/micromamba", "run", "--prefix", "/home/fenics/dolfinx_nn/.env"]
 CMD ["mpiexec", "-n", "2", "python", "demos/demo_lshape.py"]

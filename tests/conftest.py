@@ -4,7 +4,21 @@ Because this file exists, pytest puts its folder on the import path, so that the
 in ``parallel/`` can say ``from support import meshes, oracle``.
 """
 
+import json
+
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def wait_for_forms(tmp_path_factory):
+    """While another worker compiles the same form, DOLFINx would give up after 10 seconds."""
+    config = tmp_path_factory.mktemp("config")
+    (config / "dolfinx").mkdir()
+    (config / "dolfinx" / "dolfinx_jit_options.json").write_text(json.dumps({"timeout": 200}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(config))
+        yield

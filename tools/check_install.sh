@@ -1,21 +1,28 @@
 #!/usr/bin/env bash
 # Install the package as users do, and use it outside the checkout. `make test-install` runs this
-# in the conda environment, with a plain Python 3.11 or later as the argument.
+# in the conda environment, with micromamba and a plain Python 3.11 or later as the arguments.
 set -euo pipefail
+micromamba=$1 plain_python=$2
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'chmod -R u+w "$scratch"; rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-echo "From a git URL, beside DOLFINx: the main job."
-python -m pip install --quiet --no-deps --no-build-isolation --target site "git+file://$checkout"
+echo "In this environment, a wheel from PyPI does not keep DOLFINx from loading."
+python -c 'import onnxruntime, dolfinx'
+
+echo "From a git URL, into a stock DOLFINx environment: the main job."
+"$micromamba" create --quiet --yes --prefix "$scratch/stock" --override-channels \
+    --channel conda-forge python=3.12 fenics-dolfinx mpich pytorch-cpu pip
+stock=("$micromamba" run --prefix "$scratch/stock")
+"${stock[@]}" python -m pip install --quiet "dolfinx-nn[plot] @ git+file://$checkout"
 cp -r "$checkout/demos" .
-PYTHONPATH="$scratch/site" python -c 'import dolfinx_nn as d; assert "/site/" in d.__file__'
-PYTHONPATH="$scratch/site" mpiexec -n 2 python -m mpi4py demos/demo_lshape.py --quick
+"${stock[@]}" python -c 'import dolfinx_nn; assert "/stock/" in dolfinx_nn.__file__'
+"${stock[@]}" mpiexec -n 2 python -m mpi4py demos/demo_lshape.py --quick
 
 echo "From a wheel, with pip's PyTorch alone, where nothing can be written."
 python -m pip wheel --quiet --no-deps --no-build-isolation "git+file://$checkout"
-"$1" -m venv plain
+"$plain_python" -m venv plain
 plain/bin/pip install --quiet torch==2.13.0 ./*.whl
 # A file in the place of each cache folder stops root too.
 for folder in plain/lib/python*/site-packages/dolfinx_nn/{,*/}; do
@@ -25,3 +32,5 @@ chmod -R a-w plain
 alone=(env -i HOME=/dev/null)
 "${alone[@]}" plain/bin/python "$checkout/tests/support/without_fenics.py" "$checkout/tests/fixtures"
 "${alone[@]}" plain/bin/dolfinx-nn info "$checkout/tests/fixtures/layered-1.safetensors"
+printf 'x,y\n0.5,0.25\n' > points.csv
+"${alone[@]}" plain/bin/dolfinx-nn eval "$checkout/tests/fixtures/network-1.safetensors" points.csv

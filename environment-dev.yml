@@ -1,0 +1,25 @@
+# What the tests, the checks, the docs and the other demos need beyond environment.yml.
+# `make env-dev` adds it to ./.env.
+name: dolfinx-nn
+channels:
+  - conda-forge
+dependencies:
+  - numpy<2.5  # numba-cuda 0.30 does not start with 2.5
+  - python-gmsh>=4.13
+  - scifem>=0.21
+  - vtk-base>=9.3
+  - pytest>=8
+  - pytest-timeout>=2.3
+  - pytest-xdist>=3.2
+  - hypothesis>=6
+  - ruff=0.16
+  - mypy=1.20
+  - sphinx>=8
+  - myst-parser>=4
+  - furo
+  - pip
+  - pip:
+      # conda-forge's is several releases behind.
+      - onnxruntime>=1.20
+      - numba-cuda[cu13]>=0.30,<0.31
+      - import-linter>=2.5,<3
