@@ -23,3 +23,4 @@ dependencies:
       - onnxruntime>=1.20
       - numba-cuda[cu13]>=0.30,<0.31
       - import-linter>=2.5,<3
+      - torchdiffeq>=0.2.4

@@ -22,8 +22,8 @@ dependencies:
   # FFCx compiles C, and torch.compile C++
   - cxx-compiler
   # Files and pictures
-  - adios2>=2.10
-  - h5py>=3.11
+  - adios2 >=2.10 mpi_*
+  - h5py >=3.11 mpi_*
   - matplotlib-base>=3.9
   - polars>=1.30
   - pip

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_FENICS = {"basix", "dolfinx", "io4dolfinx", "mpi4py", "petsc4py", "ufl"}
+_FENICS = {"adios2", "basix", "dolfinx", "io4dolfinx", "mpi4py", "petsc4py", "ufl"}
 
 
 @contextmanager

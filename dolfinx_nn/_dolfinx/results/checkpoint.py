@@ -1,111 +1,131 @@
-"""Convert an io4dolfinx checkpoint, which records a Function's values but not its element."""
+"""Read an io4dolfinx checkpoint, which records a Function's values and dofmap but no element."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import basix.ufl
 import io4dolfinx
 import numpy as np
-from dolfinx import fem
+from dolfinx import fem, la, mesh
 from mpi4py import MPI
 
-from dolfinx_nn._dolfinx.convert import to_torch
-from dolfinx_nn._dolfinx.verify import verify
-from dolfinx_nn._files.api import save
-from dolfinx_nn._mpi.collectives import raise_together
+from dolfinx_nn._dolfinx.results.request import Contents, ElementHints, Times, moving_mesh
+from dolfinx_nn._dolfinx.results.spaces import Lagrange, cell_dofs, rows_of_cells
+from dolfinx_nn._mpi.collectives import any_rank, raise_together
+from dolfinx_nn._reference.cells import CELLS, MAX_DEGREE
+from dolfinx_nn._space import Ints
 
 
-def convert(arguments: Any, begin: Callable[[str], None]) -> str:
-    """Read, convert, verify and save, calling ``begin`` at each step. Collective.
+class Checkpoint:
+    """An open checkpoint. Collective."""
 
-    Returns:
-        The report of the verification.
-    """
-    comm = MPI.COMM_WORLD
-    begin("reading")
-    u = _read(comm, arguments)
-    begin("converting")
-    net = to_torch(u, outside=arguments.outside, gather=not arguments.shards)
-    begin("verifying")
-    report = verify(net, u)
-    if not report.ok:
-        raise ValueError(f"The network does not equal the Function, so nothing is saved.\n{report}")
-    begin("saving")
-    if arguments.shards:
-        save(net, arguments.output)
-    else:
+    kind = "io4dolfinx checkpoint"
+
+    def __init__(self, comm: MPI.Comm, path: Path, backend: str) -> None:
+        self.comm, self.path, self.backend = comm, path, backend
+        self._reader = io4dolfinx.get_backend(backend)
+        self._options = self._reader.get_default_backend_args(None)
         with raise_together(comm):
-            if comm.rank == 0:
-                save(net, arguments.output)
-    return str(report)
+            names, self._mesh_times = (_adios_index if backend == "adios2" else _hdf5_index)(path)
+        self.times: Times = {
+            name: sorted({*io4dolfinx.read_timestamps(path, comm, name, backend=backend).tolist()})
+            for name in sorted(names)
+        }
 
-
-def is_first_rank() -> bool:
-    """Whether this is the process that reports."""
-    return MPI.COMM_WORLD.rank == 0
-
-
-def _read(comm: MPI.Comm, arguments: Any) -> fem.Function:
-    path: Path = arguments.checkpoint
-    backend = "h5py" if path.suffix in (".h5", ".hdf5") else "adios2"
-    with raise_together(comm):
-        path.stat()
-    with raise_together(comm):
-        try:
-            names = _names(comm, path, backend)
-        except (KeyError, RuntimeError, OSError) as error:
-            raise ValueError(
-                f"{path} is no io4dolfinx checkpoint of a Function: {error}"
-            ) from error
-    name = _choose("name", sorted(names), arguments.name, path)
-    times = io4dolfinx.read_timestamps(path, comm, name, backend=backend).tolist()
-    time = _choose("time", times, arguments.time, path)
-    msh = io4dolfinx.read_mesh(path, comm, backend=backend)
-    reader = io4dolfinx.get_backend(backend)
-    options = reader.get_default_backend_args(None)
-    values, _ = reader.read_dofs(path, comm, name, time, options)
-    entries = len(reader.read_dofmap(path, comm, name, options).array)
-    element = basix.ufl.element(
-        "Lagrange",
-        msh.basix_cell(),
-        arguments.degree,
-        lagrange_variant=basix.LagrangeVariant[arguments.variant],
-        discontinuous=arguments.discontinuous,
-        shape=tuple(arguments.shape) or None,
-        symmetry=arguments.symmetric or None,
-        dtype=msh.geometry.x.dtype,
-    )
-    V = fem.functionspace(msh, element)
-    ncells = msh.topology.index_map(msh.topology.dim).size_global
-    ndofs, per_cell = comm.allreduce(np.array([len(values), entries])) // [1, ncells]
-    expected = V.dofmap.index_map.size_global * V.dofmap.index_map_bs, V.element.space_dimension
-    if (ndofs, per_cell) != expected:
-        raise ValueError(
-            f"{name!r} has {ndofs} DOFs, {per_cell} in each cell, but the element given has "
-            f"{expected[0]} and {expected[1]}. Check --degree, --shape and --discontinuous."
+    def read(self, chosen: Times, hints: ElementHints) -> Contents:
+        """These fields at these times. Collective."""
+        contents = Contents({})
+        msh = self._mesh(chosen, contents.notes)
+        for name, times in chosen.items():
+            values, _ = self._reader.read_dofs(self.path, self.comm, name, times[0], self._options)
+            element, V = self._space(msh, name, self.comm.allreduce(len(values)), hints)
+            steps = [fem.Function(V, name=name, dtype=values.dtype) for _ in times]
+            for u, time in zip(steps, times):
+                io4dolfinx.read_function(self.path, u, time, name, backend=self.backend)
+            contents.add(name, steps, times)
+            contents.notes.append(f"{name}: assumed to be Lagrange, {element}")
+        contents.notes.append(
+            "A checkpoint records no element. The assumed one fits the stored dofmap, which cannot "
+            "tell variants apart, nor all discontinuous elements."
         )
-    u = fem.Function(V, name=name, dtype=values.dtype)
-    io4dolfinx.read_function(path, u, time, name, backend=backend)
-    return u
+        return contents
+
+    def _mesh(self, chosen: Times, notes: list[str]) -> mesh.Mesh:
+        """The mesh of the chosen steps: for each, the last that was written up to its time."""
+        known = np.sort(self._mesh_times)
+        steps = [(t, name) for name, times in chosen.items() for t in times]
+        places = np.searchsorted(known, [t + 1e-9 * abs(t) for t, _ in steps], side="right") - 1
+        needed = {float(known[max(k, 0)]): step for k, step in zip(places, steps)}
+        first, *later = sorted(needed)
+
+        def nodes(time: float) -> np.ndarray:
+            return self._reader.read_mesh_data(self.path, self.comm, time, False, self._options).x
+
+        for time in later:
+            if any_rank(self.comm, not np.array_equal(nodes(first), nodes(time))):
+                raise moving_mesh(needed[time][1], first, time)
+        if len(known) > 1:
+            notes.append(f"mesh: that of the time {first:.12g}")
+        return io4dolfinx.read_mesh(self.path, self.comm, time=first, backend=self.backend)
+
+    def _space(
+        self, msh: mesh.Mesh, name: str, ndofs: int, hints: ElementHints
+    ) -> tuple[Lagrange, fem.FunctionSpace]:
+        """The stated element, or else the continuous one that fits the stored dofmap."""
+        stored = self._reader.read_dofmap(self.path, self.comm, name, self._options).array
+        ncells = msh.topology.index_map(msh.topology.dim).size_global
+        per_cell = self.comm.allreduce(len(stored)) // ncells
+        dofmap = rows_of_cells(msh, stored.astype(np.int64).reshape(-1, per_cell))
+        nmodes = CELLS[msh.basix_cell().name].nmodes
+        open_ended = "degree" not in hints and not hints.get("discontinuous")
+        shapes = [(), (msh.geometry.dim,)] if open_ended and "shape" not in hints else []
+        for shape in shapes or [tuple(hints.get("shape", ()))]:
+            for degree in [hints["degree"]] if "degree" in hints else range(MAX_DEGREE + 1):
+                element = Lagrange(
+                    degree,
+                    shape,
+                    hints.get("symmetric", False) and len(shape) == 2,
+                    hints.get("discontinuous", False),
+                    hints.get("variant", "gll_warped"),
+                )
+                # Several constants in a cell look just like a discontinuous scalar.
+                unclear = open_ended and degree == 0 and shapes and shape
+                if nmodes(degree) * element.bs == per_cell and not unclear:
+                    if _fits(V := element.space(msh), dofmap, ndofs):
+                        return element, V
+        raise ValueError(
+            f"{name!r} has {ndofs} DOFs, {per_cell} in each cell, and its dofmap fits "
+            f"{'no continuous scalar or vector element' if open_ended else f'no {element}'}. "
+            "Check --degree, --shape and --discontinuous. Of a mixed Function, write each part."
+        )
 
 
-def _names(comm: MPI.Comm, path: Path, backend: str) -> list[str]:
-    if backend != "adios2":
-        return io4dolfinx.read_function_names(path, comm, backend=backend)
-    # io4dolfinx cannot list the Functions in this format.
+def _fits(V: fem.FunctionSpace, stored: Ints, ndofs: int) -> bool:
+    """Whether the stored dofmap is the space's, up to the DOFs' numbers. Collective."""
+    if ndofs != V.dofmap.index_map.size_global * V.dofmap.index_map_bs:
+        return False
+    numbers = la.vector(V.dofmap.index_map, V.dofmap.index_map_bs, np.int64)
+    own = cell_dofs(V).reshape(stored.shape)
+    numbers.array[own] = stored
+    numbers.scatter_forward()
+    return not any_rank(V.mesh.comm, (numbers.array[own] != stored).any())
+
+
+# io4dolfinx lists neither the times of a mesh nor, in ADIOS2, the Functions.
+def _adios_index(path: Path) -> tuple[list[str], np.ndarray]:
     from adios2 import FileReader
 
-    with FileReader(str(path), comm) as file:
-        return [key[:-7] for key in file.available_variables() if key.endswith("_dofmap")]
+    with FileReader(str(path)) as file:
+        variables = file.available_variables()
+        if "MeshTime" not in variables:
+            raise ValueError("it is neither VTX nor an io4dolfinx checkpoint with a mesh.")
+        count = int(variables["MeshTime"]["AvailableStepsCount"])
+        times = np.ravel(file.read("MeshTime", step_selection=[0, count]))
+    return [key.removesuffix("_dofmap") for key in variables if key.endswith("_dofmap")], times
 
 
-def _choose(option: str, available: list[Any], given: Any, path: Path) -> Any:
-    if given is None and len(available) == 1:
-        return available[0]
-    for value in available:
-        if value == given or (isinstance(given, float) and np.isclose(value, given, 1e-12, 0)):
-            return value
-    raise ValueError(f"Choose with --{option} among those in {path}: {available}.")
+def _hdf5_index(path: Path) -> tuple[list[str], np.ndarray]:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        return list(file["mesh"].get("functions", ())), file["mesh"].attrs["timestamps"]
