@@ -5,22 +5,28 @@ import json
 import basix.ufl
 import numpy as np
 import pytest
+import scipy.special
 import torch
 import ufl
 from ufl.algorithms import expand_derivatives
 
 from dolfinx_nn._dolfinx.translate import translate
+from dolfinx_nn._expressions import portable
+from dolfinx_nn._expressions.bessel import bessel
 from dolfinx_nn._expressions.derivatives import jacobian
 from dolfinx_nn._expressions.formula import Formula
 from dolfinx_nn._expressions.graph import Graph, Input
 
-MESH = ufl.Mesh(basix.ufl.element("Lagrange", "tetrahedron", 1, shape=(3,)))
-SPACE = ufl.FunctionSpace(MESH, basix.ufl.element("Lagrange", "tetrahedron", 2))
-X = ufl.SpatialCoordinate(MESH)
 AXES = [Input(0, axis) for axis in range(3)]
 
 
+def space():
+    mesh = ufl.Mesh(basix.ufl.element("Lagrange", "tetrahedron", 1, shape=(3,)))
+    return ufl.FunctionSpace(mesh, basix.ufl.element("Lagrange", "tetrahedron", 2))
+
+
 def expressions():
+    X = ufl.SpatialCoordinate(space().ufl_domain())
     x, y, z = X
     i, j, k = ufl.indices(3)
     v = ufl.as_vector([x * y, ufl.sin(z), x**3 / (1 + y)])
@@ -30,6 +36,7 @@ def expressions():
     return {
         "functions": ufl.as_vector([getattr(ufl, name)(x * y) for name in unary]),
         "powers": ufl.as_vector([x**y, 2**x, x**-3, x**1.5, x**20, abs(x - y), ufl.atan2(x, -y)]),
+        "bessel": ufl.as_vector([getattr(ufl, f"bessel_{kind}")(1, 9 * x) for kind in "JYIK"]),
         "algebra": ufl.dev(ufl.inv(A)) * ufl.det(A) - ufl.cofac(A).T + ufl.outer(v, ufl.curl(v)),
         "indices": ufl.as_tensor(A[i, k] * A[j, k] * v[j] + A[k, k] * v[i], i),
         "transposed": ufl.as_tensor(v[j] * A[i, 0], (j, i)),
@@ -48,7 +55,7 @@ def run(graph, x):
     return torch.stack([entry.expand(len(x)) for entry in entries], 1).view(-1, *graph.shape, 1)
 
 
-@pytest.mark.parametrize("name", expressions())
+@pytest.mark.parametrize("name", list(expressions()))
 def test_values_and_derivatives(name):
     expression = expressions()[name]
     x = torch.tensor(np.random.default_rng(0).uniform(0.1, 0.9, (12, 3)), requires_grad=True)
@@ -70,7 +77,8 @@ def test_values_and_derivatives(name):
 
 
 def test_inputs_are_partial_derivatives_of_admitted_terminals():
-    u, v, n = ufl.Coefficient(SPACE), ufl.TestFunction(SPACE), ufl.FacetNormal(MESH)
+    V = space()
+    u, v, n = ufl.Coefficient(V), ufl.TestFunction(V), ufl.FacetNormal(V.ufl_domain())
     expression = (u.dx(0, 1) + u.dx(1, 0)) * v.dx(2) * n[1]
     graph, sources = translate(expression, (ufl.Argument, ufl.FacetNormal), [v, n])
     assert sources == [v, n, u]
@@ -78,13 +86,14 @@ def test_inputs_are_partial_derivatives_of_admitted_terminals():
 
 
 def test_refusals_name_the_part():
-    u = ufl.Coefficient(SPACE)
+    V = space()
+    u = ufl.Coefficient(V)
     for expression, name in [
         (u("+"), "restriction"),
-        (ufl.Dn(u), "FacetNormal"),
+        (ufl.FacetNormal(V.ufl_domain()), "FacetNormal"),
         (ufl.cell_avg(u), "CellAvg"),
-        (u * ufl.TestFunction(SPACE), "TestFunction"),
-        (X[ufl.Index()], "free indices"),
+        (u * ufl.TestFunction(V), "TestFunction"),
+        (u.dx(ufl.Index()), "free indices"),
         (u > 0, "condition"),
     ]:
         with pytest.raises(ValueError, match=name):
@@ -107,3 +116,26 @@ def test_refusals_name_the_part():
 def test_damaged_graphs_are_refused(nodes):
     with pytest.raises(ValueError, match="formula"):
         Graph.from_json({"nodes": nodes, "outputs": [1], "shape": []})
+
+
+@pytest.mark.parametrize("kind", "jyik")
+def test_bessel_functions(kind):
+    x = np.concatenate([np.geomspace(1e-8, 600, 150), [3.999, 4, 59.99, 60]])
+    x = np.concatenate([x, [0], -x[::9]]) if kind in "ji" else x
+    for order in (0, 1, 2, -3, 7, 24, 0.5, 2 / 3, -1 / 3, -7.5, 23.5):
+        own = x if order == round(order) else x[x > 0]
+        expected = getattr(scipy.special, f"{kind}v")(order, own)
+        # Near their zeros, the oscillating ones are right relative to their amplitude.
+        scale = np.abs(expected) + (kind in "jy") * (np.abs(own) >= 4) * 0.1 + 1e-300
+        scale += (kind == "y") * 0.1
+        error = np.abs(bessel(kind, float(order), torch.tensor(own)).numpy() - expected) / scale
+        assert error.max() < 1e-12, (order, own[error.argmax()])
+
+
+@pytest.mark.parametrize("name", ["tan", "sinh", "cosh", "asin", "acos", "atan", "erf", "atan2"])
+def test_portable_functions(name):
+    x = torch.tensor([0, 1, *np.geomspace(1e-20, 300, 200)], dtype=torch.float64)
+    x = torch.cat([x, -x[1:]])
+    operands = (x[:, None], x) if name == "atan2" else (x,)
+    result, expected = (getattr(module, name)(*operands) for module in (portable, torch))
+    torch.testing.assert_close(result, expected, rtol=1e-14, atol=0, equal_nan=True)

@@ -13,6 +13,7 @@ from ufl.algorithms.apply_derivatives import apply_derivatives
 from ufl.core.expr import Expr
 from ufl.corealg.traversal import unique_post_traversal, unique_pre_traversal
 
+from dolfinx_nn._expressions.bessel import MAX_ORDER
 from dolfinx_nn._expressions.builder import Builder
 from dolfinx_nn._expressions.graph import Graph, Input
 from dolfinx_nn._space import Ints
@@ -34,6 +35,7 @@ _ELEMENTWISE = {name: name.lower() for name in _FUNCTIONS.split()} | {
     "OrCondition": "or",
     "NotCondition": "not",
     "Conditional": "where",
+    **{f"Bessel{kind}": f"bessel_{kind.lower()}" for kind in "JYIK"},
 }
 _SWAPPED = {"GT": "less", "GE": "less_equal"}
 _NOT_POINTWISE = (classes.Restricted, classes.CellAvg, classes.FacetAvg, classes.BaseFormOperator)
@@ -147,6 +149,10 @@ class _Translator:
         if name not in (*_ELEMENTWISE, *_SWAPPED, "NE"):
             raise _refusal(e)
         given = [self._read(o, component[: self._rank(o)], indices) for o in operands]
+        if isinstance(e, classes.BesselFunction):
+            order = b.nodes[given[0]]
+            if not isinstance(order, float) or abs(order) > MAX_ORDER:
+                raise ValueError(f"The order of {name} must be a number of at most {MAX_ORDER}.")
         if name == "NE":
             return b.call("not", b.call("equal", *given))
         if name in _SWAPPED:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
 from dolfinx_nn._expressions.graph import Call, Graph, Input, Node
-from dolfinx_nn._expressions.operations import OPERATIONS, constant
+from dolfinx_nn._expressions.operations import OPERATIONS, apply, constant
 
 _LARGEST_EXPANDED_POWER = 16
 
@@ -38,7 +38,7 @@ class Builder:
         given = [self.nodes[i] for i in operands]
         numbers = [constant(node) for node in given if isinstance(node, float | complex)]
         if len(numbers) == len(given) and OPERATIONS[operation].result == "n":
-            return self.number(OPERATIONS[operation].function(*numbers).item())
+            return self.number(apply(operation, numbers, given[0]).item())
         if operation in ("add", "multiply"):
             operands = tuple(sorted(operands))
         simpler = self._simplify(operation, operands)

@@ -56,6 +56,10 @@ def _chain_rule(b: Builder, y: int, node: Call, rates: list[int]) -> int:
         case "min" | "max":
             first = b.call("less", u, v) if operation == "min" else b.call("less", v, u)
             return b.call("where", first, du, dv)
+        case "bessel_j" | "bessel_y" | "bessel_i" | "bessel_k":
+            lower, upper = (b.call(operation, b.call(s, u, b.one), v) for s in ("subtract", "add"))
+            both = b.call("subtract" if operation[-1] in "jy" else "add", lower, upper)
+            return b.product(b.number(-0.5 if operation[-1] == "k" else 0.5), both, dv)
         case "abs":
             # This form also holds for complex numbers. At zero, PyTorch's choice is zero too.
             size = b.call("where", b.call("equal", y, b.zero), b.one, y)

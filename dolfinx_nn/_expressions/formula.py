@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dolfinx_nn._expressions.builder import Builder
 from dolfinx_nn._expressions.graph import Call, Graph, Input
-from dolfinx_nn._expressions.operations import OPERATIONS, constant
+from dolfinx_nn._expressions.operations import OPERATIONS, apply, constant
 
 _REGULAR = 0.5
 """An operand at which every operation and its derivatives are finite."""
@@ -45,8 +45,8 @@ class Formula:
         values: dict[int, Tensor] = {}
         for position, node in enumerate(self._nodes):
             if isinstance(node, Call):
-                function = OPERATIONS[node.operation].function
-                values[position] = function(*[values[i] for i in node.operands])
+                operands = [values[i] for i in node.operands]
+                values[position] = apply(node.operation, operands, self._nodes[node.operands[0]])
                 for operand in self._finished[position]:
                     del values[operand]
             else:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dolfinx_nn._expressions.bessel import MAX_ORDER
 from dolfinx_nn._expressions.operations import OPERATIONS
 
 
@@ -80,7 +81,11 @@ class Graph:
                 operation = OPERATIONS.get(node.operation)
                 if operation is None:
                     raise ValueError(f"a formula has the unknown operation {node.operation!r}")
-                if "".join(kinds.get(i, "?") for i in node.operands) != operation.operands:
+                given = "".join(kinds.get(i, "?") for i in node.operands)
+                if operation.operands == "on" and given == "nn":
+                    order = self.nodes[node.operands[0]]
+                    given = "on" if isinstance(order, float) and abs(order) <= MAX_ORDER else given
+                if given != operation.operands:
                     raise ValueError(f"a formula has wrong operands for {node.operation!r}")
                 kind = operation.result
             kinds[position] = kind

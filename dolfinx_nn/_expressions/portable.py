@@ -1,0 +1,80 @@
+"""Functions that ONNX Runtime lacks in double precision, made of those that it has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from numpy.polynomial.legendre import leggauss
+from torch import Tensor
+
+_HUGE = 2.0**100
+_POINTS, _WEIGHTS = (array.tolist() for array in leggauss(32))
+
+
+def when_exporting(
+    usual: Callable[..., Tensor], portable: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """PyTorch's own function, but for ``torch.export`` of real numbers."""
+
+    def function(*operands: Tensor) -> Tensor:
+        exporting = torch.compiler.is_exporting() and not operands[0].is_complex()
+        return (portable if exporting else usual)(*operands)
+
+    return function
+
+
+def gauss(panels: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The points and weights of a rule on [0, 1], with 32 points in each of some panels."""
+    points = [(k + 0.5 * (1 + x)) / panels for k in range(panels) for x in _POINTS]
+    return like.new_tensor(points), like.new_tensor([0.5 * w / panels for w in _WEIGHTS] * panels)
+
+
+def tan(x: Tensor) -> Tensor:
+    """The tangent."""
+    return x.sin() / x.cos()
+
+
+def cosh(x: Tensor) -> Tensor:
+    """The hyperbolic cosine."""
+    return 0.5 * (x.exp() + (-x).exp())
+
+
+def sinh(x: Tensor) -> Tensor:
+    """The hyperbolic sine, without cancellation near zero."""
+    return x.tanh() * cosh(x)
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of a point: from the closest axis, by an iteration that converges cubically."""
+    x = torch.where((x == 0) & (y == 0), 1.0, x)
+    side = torch.where(y < 0, -1.0, 1.0)
+    half_turns = torch.where(y.abs() > x.abs(), 0.5 * side, side * (x < 0))
+    angle = half_turns.to(y.dtype) * y.new_tensor(math.pi)
+    for _ in range(5):
+        cos, sin = angle.cos(), angle.sin()
+        angle = angle + (y * cos - x * sin) / (x * cos + y * sin)
+    return angle
+
+
+def atan(x: Tensor) -> Tensor:
+    """The inverse tangent."""
+    return atan2(x.clamp(-_HUGE, _HUGE), torch.ones_like(x))
+
+
+def asin(x: Tensor) -> Tensor:
+    """The inverse sine."""
+    return atan2(x, ((1 - x) * (1 + x)).sqrt())
+
+
+def acos(x: Tensor) -> Tensor:
+    """The inverse cosine."""
+    return atan2(((1 - x) * (1 + x)).sqrt(), x)
+
+
+def erf(x: Tensor) -> Tensor:
+    """The error function, by its integral. Beyond 6 it rounds to 1."""
+    x, (points, weights) = x.clamp(-6.0, 6.0), gauss(1, x)
+    t = x[..., None] * points
+    return x * ((-t * t).exp() * weights).sum(-1) * x.new_tensor(2 / math.sqrt(math.pi))
