@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -18,20 +18,83 @@ MAX_ENTRIES = 2**31 - 1
 """The most cells, nodes or DOFs in one process."""
 
 
-@dataclass(frozen=True, eq=False)
-class Element:
-    """A scalar Lagrange element on a reference cell.
+# How many axes of a value each of Basix's maps transforms.
+RANKS = {
+    "identity": 0,
+    "L2Piola": 0,
+    "covariantPiola": 1,
+    "contravariantPiola": 1,
+    "doubleCovariantPiola": 2,
+    "doubleContravariantPiola": 2,
+}
+
+
+class ValueMap(NamedTuple):
+    """How an element's values on the reference cell become physical ones.
 
     Attributes:
-        degree: Polynomial degree.
-        matrix: ``(ndofs, ndofs)``. ``matrix @ values`` turns one cell's DOF values into
-            coefficients of the reference cell's modes.
-        continuous: Whether neighbouring cells share DOFs.
+        name: One of ``RANKS``.
+        size: Number of entries of a reference value.
+    """
+
+    name: str = "identity"
+    size: int = 1
+
+    @property
+    def covariant(self) -> bool:
+        """Whether values transform like gradients, and not like fluxes or densities."""
+        return self.name in ("covariantPiola", "doubleCovariantPiola")
+
+    def width(self, gdim: int) -> int:
+        """Number of entries of a physical value."""
+        return gdim ** RANKS[self.name] if RANKS[self.name] else self.size
+
+
+SCALAR = ValueMap()
+
+
+class Transformations(NamedTuple):
+    """How a cell's DOFs mix, since it sees its edges and faces turned against the mesh's.
+
+    Three bits of the cell's orientation, ``turn = orientation >> shifts[j] & 7``, say how the
+    entity of DOF ``j`` is turned. The result is ``weights[turn, j] @ values[columns[turn, j]]``.
+
+    Attributes:
+        shifts: ``(ndofs,)`` int32.
+        columns: ``(8, ndofs, most terms)`` int32.
+        weights: Shaped like the columns. Zeros come last.
+    """
+
+    shifts: Ints
+    columns: Ints
+    weights: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Element:
+    """An element whose basis functions are polynomials on the reference cell.
+
+    Attributes:
+        degree: Degree of the modes that span it.
+        matrix: ``(value_map.size * nmodes, ndofs)``. ``matrix @ values`` turns one cell's DOF
+            values into coefficients of the modes, for each entry of the reference value in turn.
+        continuous: Whether its fields are continuous across facets.
+        family: Basix's name for it: ``"P"`` for Lagrange.
+        value_map: From reference to physical values.
+        transformations: From a cell's DOF values to the ones that ``matrix`` takes, if they differ.
     """
 
     degree: int
     matrix: Floats
     continuous: bool
+    family: str = "P"
+    value_map: ValueMap = SCALAR
+    transformations: Transformations | None = None
+
+    @property
+    def label(self) -> str:
+        """A short name, such as ``P2``, ``DG0`` or ``N1E3``."""
+        return f"{'DG' if self.family == 'P' and not self.continuous else self.family}{self.degree}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,24 +128,29 @@ class Mesh:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The components of a field that share one scalar element.
+    """The components of a field that share one element.
 
     Attributes:
-        element: The scalar element.
-        dofmap: ``(ncells, ncomponents, ndofs per cell)`` int32 positions in the coefficients.
+        element: The element.
+        dofmap: ``(ncells, ncopies, ndofs per cell)`` int32 positions in the coefficients. A vector
+            of scalar elements has one copy of the element for each stored component.
+        orientations: ``(ncells,)`` int32: DOLFINx's ``cell_permutation_info``, if the element has
+            transformations.
     """
 
     element: Element
     dofmap: Ints
+    orientations: Ints | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """A Lagrange space: one block, or several for a mixed space.
+    """A finite element space: one block, or several for a mixed space.
 
     Attributes:
         mesh: The cells.
-        blocks: The stored components, numbered on through the blocks.
+        blocks: Each copy of an element stores the entries of its physical value. These stored
+            components are numbered on through the blocks.
         ndofs: Length of the coefficient vector. A sub-space keeps its parent's vector, so its
             dofmaps need not use every position.
         value_shape: Shape of the field's value at one point.
@@ -96,7 +164,14 @@ class Space:
     value_shape: tuple[int, ...]
     components: tuple[int, ...]
 
+    def stored(self, block: int) -> range:
+        """The numbers of one block's stored components."""
+        counts = [
+            b.dofmap.shape[1] * b.element.value_map.width(self.mesh.gdim) for b in self.blocks
+        ]
+        return range(sum(counts[:block]), sum(counts[: block + 1]))
+
     def rebuilt(self, x: Floats, nodes: Ints, dofmaps: Sequence[Ints], ndofs: int) -> Space:
         """The same kind of space on other cells, or with other numbers."""
-        blocks = tuple(Block(b.element, dofmap) for b, dofmap in zip(self.blocks, dofmaps))
+        blocks = tuple(replace(b, dofmap=dofmap) for b, dofmap in zip(self.blocks, dofmaps))
         return replace(self, mesh=replace(self.mesh, x=x, nodes=nodes), blocks=blocks, ndofs=ndofs)

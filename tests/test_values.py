@@ -221,27 +221,6 @@ def test_the_network_owns_its_data():
     assert distance(net(x), values) < 1e-13
 
 
-@pytest.mark.parametrize(
-    ("element", "advice"),
-    [
-        (("N1curl", 1), r'Nédélec.*"Discontinuous Lagrange", 1'),
-        (("RT", 2), r'Raviart-Thomas.*"Discontinuous Lagrange", 2'),
-        (("CR", 1), "Crouzeix-Raviart"),
-        (("iso", 1), "macro"),
-        (basix.ufl.quadrature_element("triangle", degree=2), "quadrature.*Discontinuous Lagrange"),
-        (
-            basix.ufl.enriched_element(
-                [basix.ufl.element(f, "triangle", p) for f, p in (("P", 1), ("Bubble", 3))]
-            ),
-            r'enriched.*"Lagrange", 3',
-        ),
-    ],
-)
-def test_other_families_are_refused(element, advice):
-    with pytest.raises(ValueError, match=advice):
-        dnn.to_torch(fem.functionspace(meshes.box(COMM, "triangle", 1), element))
-
-
 @pytest.mark.parametrize(("value", "cause"), [(0.0, "degenerate"), (np.nan, "non-finite")])
 def test_bad_cells_are_named(value, cause):
     u = fields.random(meshes.box(COMM, "triangle", 2), 1)

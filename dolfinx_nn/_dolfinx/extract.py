@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from dolfinx import fem, mesh
+from dolfinx import common, fem, mesh
 
-from dolfinx_nn._dolfinx.elements import describe, in_default_order
+from dolfinx_nn._dolfinx.elements import UflElement, describe, in_default_order
 from dolfinx_nn._mpi.collectives import any_rank
 from dolfinx_nn._mpi.partition import Numbering, Partition
 from dolfinx_nn._space import MAX_ENTRIES, Block, Ints, Mesh, Space
 
+Source = fem.Function | fem.FunctionSpace | Sequence[fem.Function]
 
-def unpack(source: Any) -> tuple[fem.FunctionSpace, list[fem.Function]]:
+
+def unpack(source: Source) -> tuple[fem.FunctionSpace, list[fem.Function]]:
     """The space and the Functions of a Function, a list of them, or a space.
 
     Collective, if the Functions' spaces were built separately.
@@ -33,7 +34,7 @@ def unpack(source: Any) -> tuple[fem.FunctionSpace, list[fem.Function]]:
         if not isinstance(u, fem.Function):
             raise TypeError(
                 "Expected a dolfinx.fem.Function, a list of them or a FunctionSpace, not "
-                f"{type(u).__name__}. Interpolate an expression into a Lagrange space first."
+                f"{type(u).__name__}. Interpolate an expression into a space first."
             )
     if not functions:
         raise ValueError("The list of Functions is empty.")
@@ -80,23 +81,25 @@ def leaves(V: fem.FunctionSpace) -> Iterator[fem.FunctionSpace]:
         yield from leaves(V.sub(i))
 
 
-def extract(source: Any, bcs: Sequence[fem.DirichletBC] = ()) -> Partition:
-    """Copy this rank's part of a Function, a list of them, or a space. Does not communicate."""
+def extract(source: Source, bcs: Sequence[fem.DirichletBC] = ()) -> Partition:
+    """Copy this rank's part of a Function, a list of them, or a space.
+
+    Collective, but it communicates before anything that can fail on some ranks only.
+    """
     V, functions = unpack(source)
-    msh = V.mesh
+    msh, turned = V.mesh, orientations(V)
     cells = _numbering(msh.topology.index_map(msh.topology.dim), ghosts=False)
-    dofs = _numbering(V.dofmap.index_map, V.dofmap.index_map_bs)
-    if dofs.owned + len(dofs.ghosts) > MAX_ENTRIES:
-        raise ValueError("A rank holds 2**31 DOFs or more. Use more ranks.")
+    dofs = dof_numbering(V)
     blocks: list[Block] = []
     components: list[int] = []
     for leaf in leaves(V):
-        first = sum(block.dofmap.shape[1] for block in blocks)
-        blocks.append(_block(leaf, cells.owned))
-        components += [first + stored for stored in _components(leaf.ufl_element())]
+        element, first = describe(leaf.ufl_element()), len(set(components))
+        own = None if element.transformations is None else turned
+        blocks.append(Block(element, cell_dofs(leaf), own))
+        components += [first + stored for stored in stored_components(leaf)]
     shape = tuple(int(n) for n in V.value_shape)
     space = Space(
-        _mesh(msh, cells.owned),
+        extract_mesh(msh),
         tuple(blocks),
         dofs.owned + len(dofs.ghosts),
         shape,
@@ -114,25 +117,46 @@ def extract(source: Any, bcs: Sequence[fem.DirichletBC] = ()) -> Partition:
     return Partition(space, coefficients, fixed, name, cells, nodes, dofs)
 
 
-def coordinate_element(msh: Any) -> Any:
+def coordinate_element(msh: mesh.Mesh) -> UflElement:
     """The UFL element of a mesh's geometry."""
     return msh.ufl_domain().ufl_coordinate_element()
 
 
-def geometry_dofmap(msh: Any) -> Ints:
+def geometry_dofmap(msh: mesh.Mesh) -> Ints:
     """``(cells, nodes per cell)``: the rows of ``msh.geometry.x``."""
     geometry = msh.geometry
     return geometry.dofmaps[0] if hasattr(geometry, "dofmaps") else geometry.dofmap
 
 
-def _numbering(index_map: Any, bs: int = 1, ghosts: bool = True) -> Numbering:
+def orientations(V: fem.FunctionSpace) -> Ints | None:
+    """``(owned cells,)``: how each is turned, if the space's DOFs depend on that. Collective."""
+    if not V.element.needs_dof_transformations:
+        return None
+    V.mesh.topology.create_entity_permutations()
+    return V.mesh.topology.get_cell_permutation_info()[: _owned_cells(V.mesh)].astype(np.int32)
+
+
+def dof_numbering(V: fem.FunctionSpace) -> Numbering:
+    """The global numbers of this rank's DOFs."""
+    dofs = _numbering(V.dofmap.index_map, V.dofmap.index_map_bs)
+    if dofs.owned + len(dofs.ghosts) > MAX_ENTRIES:
+        raise ValueError("A rank holds 2**31 DOFs or more. Use more ranks.")
+    return dofs
+
+
+def _owned_cells(msh: mesh.Mesh) -> int:
+    return int(msh.topology.index_map(msh.topology.dim).size_local)
+
+
+def _numbering(index_map: common.IndexMap, bs: int = 1, ghosts: bool = True) -> Numbering:
     others = bs * index_map.ghosts[: None if ghosts else 0, None] + np.arange(bs)
     first, owned = bs * index_map.local_range[0], bs * index_map.size_local
     return Numbering(first, owned, others.ravel(), bs * index_map.size_global)
 
 
-def _mesh(msh: Any, ncells: int) -> Mesh:
-    ufl_element = coordinate_element(msh)
+def extract_mesh(msh: mesh.Mesh) -> Mesh:
+    """Copy the cells that this rank owns."""
+    ufl_element, ncells = coordinate_element(msh), _owned_cells(msh)
     element = describe(ufl_element)
     x = msh.geometry.x
     return Mesh(
@@ -144,22 +168,26 @@ def _mesh(msh: Any, ncells: int) -> Mesh:
     )
 
 
-def _block(V: fem.FunctionSpace, ncells: int) -> Block:
-    """Read the dofmap itself, since ``collapse`` misplaces the DOFs of some sub-spaces."""
-    ufl_element = V.ufl_element()
-    element = describe(ufl_element)
-    listed, bs = V.dofmap.list[:ncells], V.dofmap.bs
+def cell_dofs(V: fem.FunctionSpace) -> Ints:
+    """The dofmap of a :class:`Block`, for a space that is not mixed.
+
+    It reads the dofmap itself, since ``collapse`` misplaces the DOFs of some sub-spaces.
+    """
+    ufl_element, ncells = V.ufl_element(), _owned_cells(V.mesh)
+    listed, bs, ncopies = V.dofmap.list[:ncells], V.dofmap.bs, ufl_element.block_size
     if bs > 1:
         dofs = bs * listed[:, None, :] + np.arange(bs, dtype=np.int32)[:, None]
     else:
-        dofs = listed.reshape(ncells, len(element.matrix), ufl_element.block_size).swapaxes(1, 2)
-    return Block(element, np.array(in_default_order(ufl_element, dofs), np.int32, order="C"))
+        ndofs = V.element.space_dimension // ncopies
+        dofs = listed.reshape(ncells, ndofs, ncopies).swapaxes(1, 2)
+    return np.array(in_default_order(ufl_element, dofs), np.int32, order="C")
 
 
-def _components(ufl_element: Any) -> list[int]:
-    """The stored component of each entry of the flattened value."""
-    shape = ufl_element.reference_value_shape
-    if not ufl_element.is_symmetric:
+def stored_components(V: fem.FunctionSpace) -> list[int]:
+    """The stored component of each entry of the flattened value, in a space that is not mixed."""
+    shape = V.value_shape
+    # Regge's values are symmetric too, but all their entries are computed.
+    if not (V.ufl_element().is_symmetric and V.ufl_element().block_size > 1):
         return list(range(math.prod(shape)))
     pairs = [(max(i, j), min(i, j)) for i, j in np.ndindex(shape)]
     return [row * (row + 1) // 2 + column for row, column in pairs]

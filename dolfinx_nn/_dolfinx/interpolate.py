@@ -2,92 +2,126 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal
 
 import numpy as np
 import torch
 from dolfinx import fem
 from torch import Tensor
 
-from dolfinx_nn._dolfinx.elements import scalar_element
-from dolfinx_nn._dolfinx.extract import Partition, extract, leaves
+from dolfinx_nn._dolfinx.elements import is_polynomial
+from dolfinx_nn._dolfinx.extract import (
+    check_cell_type,
+    dof_numbering,
+    extract,
+    extract_mesh,
+    leaves,
+    orientations,
+)
+from dolfinx_nn._dolfinx.functionals import Functionals
 from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._mpi.collectives import any_rank, raise_together
 from dolfinx_nn._mpi.exchange import replicated
+from dolfinx_nn._mpi.partition import Partition
 from dolfinx_nn._mpi.shard import Shard
 from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._space import Element, Floats, Ints, Space
+from dolfinx_nn._space import Element, Ints, Space
 from dolfinx_nn._surrogates.models import Model, as_field
-from dolfinx_nn._symbolic.tabulate import images, tabulate
+from dolfinx_nn._symbolic.tabulate import images
 
 _POINTS_PER_CALL = 1 << 16
 
 
-def to_function(model: Model, V: fem.FunctionSpace) -> fem.Function:
-    """Interpolate any callable on tensors into a Lagrange space. Collective.
+def to_function(
+    model: Model,
+    V: fem.FunctionSpace | fem.Function,
+    *,
+    uncovered: Literal["raise", "keep"] = "raise",
+) -> fem.Function:
+    """Interpolate any callable on tensors into a finite element space. Collective.
 
-    A network on the same cells and elements is copied bit for bit, however the mesh is partitioned.
+    A network on the same cells and elements is copied bit for bit. Where a model jumps, each cell
+    of a discontinuous space gets the values on its own side.
+
+    The result carries no derivatives. To train a model through a solve or a residual, use
+    :class:`Solver` or :func:`residual_loss`.
 
     Args:
         model: From ``(n, gdim)`` points to ``(n, *value_shape)`` values.
-        V: The space, on any mesh.
+        V: A space on any mesh, quadrature spaces included. Or a Function or a sub-function, to
+            write into.
+        uncovered: ``"keep"`` leaves the DOFs that need a point outside the model's mesh, whatever
+            its ``outside`` says. A plain callable marks such points by NaN.
+
+    Returns:
+        The Function, with its ghosts up to date.
 
     Raises:
-        ValueError: If the model does not cover a point, or gives a value that is not finite.
+        ValueError: If the model does not cover a point, or gives a value that is not finite. A
+            given Function is then unchanged.
     """
-    if not isinstance(V, fem.FunctionSpace) or len(V.component()):
-        raise TypeError("V must be a FunctionSpace. Collapse a sub-space first.")
-    interpolation = Interpolation(V)
+    if uncovered not in ("raise", "keep"):
+        raise ValueError(f'uncovered must be "raise" or "keep", not {uncovered!r}.')
+    u = V if isinstance(V, fem.Function) else None
+    if u is None and (not isinstance(V, fem.FunctionSpace) or len(V.component())):
+        raise TypeError("V must be a Function or a FunctionSpace. Collapse a sub-space first.")
+    space = V if u is None else u.function_space
     with torch.no_grad():
-        c = interpolation.copied(model)
-        if c is None:
-            c = interpolation.from_values(interpolation.values(model, interpolation.points(model)))
-    dtype = V.mesh.geometry.x.dtype
-    if any_rank(V.mesh.comm, c.is_complex()):
-        dtype = np.result_type(dtype, 1j)
-    u = fem.Function(
-        V, dtype=dtype, name=model.name if isinstance(model, Network | Layered) else "f"
-    )
-    u.x.array[: len(c)] = c.numpy(force=True)
+        dofs, c = Interpolation(space).covered(model, keep=uncovered == "keep")
+    is_complex = any_rank(space.mesh.comm, c.is_complex())
+    if u is None:
+        dtype = np.result_type(space.mesh.geometry.x.dtype, 1j if is_complex else 1.0)
+        u = fem.Function(space, dtype=dtype, name=str(getattr(model, "name", "f")))
+    elif is_complex and not np.iscomplexobj(u.x.array):
+        raise TypeError("The model's values are complex, but the Function's are real.")
+    u.x.array[dofs] = c.numpy(force=True)
     u.x.scatter_forward()
     return u
 
 
-class _Rule(NamedTuple):
-    """How one block's DOFs come from values at points.
+class Interpolation:
+    """The differentiable map from a model to the DOFs that this rank owns. Collective.
+
+    Try :meth:`copied` first. Otherwise the DOFs are ``f(values(model, f.x))``, for the
+    :meth:`functionals` ``f``.
 
     Attributes:
-        x: The ``(n, gdim)`` points.
-        entries: For each stored component, an entry of the flattened value that gives it.
-        matrix: From the values at a cell's points to its DOFs. None where they are the same.
-        dofs: ``(results, ncomponents)``: the DOF that each result is for.
+        comm: The ranks.
+        dofs: Numbers the space's DOFs.
     """
 
-    x: Floats
-    entries: list[int]
-    matrix: Floats | None
-    dofs: Ints
-
-
-class Interpolation:
-    """The differentiable map from a model to the DOFs that this rank owns."""
-
     def __init__(self, V: fem.FunctionSpace) -> None:
-        self.comm = V.mesh.comm
+        check_cell_type(V.mesh)
+        self.comm, self._V, self._orientations = V.mesh.comm, V, orientations(V)
         with raise_together(self.comm):
-            self.part = extract(V)
-        self._elements = [scalar_element(leaf.ufl_element()) for leaf in leaves(V)]
-        self._rules: list[_Rule] = []
-        self._known: dict[bool, list[_Rule]] = {}
+            self.dofs, self._mesh = dof_numbering(V), extract_mesh(V.mesh)
+        self._functionals: dict[float | None, Functionals] = {}
         self._last: tuple[Space, Tensor | None] | None = None
 
+    def covered(self, model: Model, keep: bool) -> tuple[Ints | slice, Tensor]:
+        """DOFs and their values: all, or with ``keep`` those that the model covers."""
+        if (c := self.copied(model)) is not None:
+            return slice(len(c)), c
+        functionals = self.functionals(model)
+        if not keep:
+            return functionals.dofs, functionals(self.values(model, functionals.x))
+        y, missing = self._evaluate(model, functionals.x, keep)
+        y = torch.where(missing[:, None], 0.0, y)
+        self._check_finite(functionals.x, y.isfinite().all(1))
+        known = ~functionals.reading(missing)
+        return functionals.dofs[known.numpy()], functionals(y)[known]
+
     def copied(self, model: Model) -> Tensor | None:
-        """The model's own coefficients, if it is a network of this space. Collective."""
-        if not isinstance(model, Network) or model.coefficients.ndim > 1:
+        """The model's own coefficients, if it is a network of this space."""
+        V = self._V
+        if not isinstance(model, Network) or model.coefficients.ndim > 1 or len(V.component()):
+            return None
+        if not all(is_polynomial(leaf.ufl_element()) for leaf in leaves(V)):
             return None
         if self._last is None or self._last[0] is not model.space:
-            sources = _match(model, self.part)
+            with raise_together(self.comm):
+                sources = _match(model, extract(V))
             self._last = model.space, None if any_rank(self.comm, sources is None) else sources
         if self._last[1] is None:
             return None
@@ -95,64 +129,59 @@ class Interpolation:
             return model.halo.complete(model.effective())[self._last[1]]
         return replicated(self.comm, model.effective().cpu())[self._last[1]]
 
-    def points(self, model: Model) -> Tensor:
-        """``(n, gdim)``: where the model is needed."""
-        jumps = isinstance(model, Network) and not all(
-            b.element.continuous for b in model.space.blocks
-        )
-        if jumps not in self._known:
-            self._known[jumps] = [self._rule(i, jumps) for i in range(len(self._elements))]
-        self._rules = self._known[jumps]
-        return torch.from_numpy(np.concatenate([rule.x for rule in self._rules]))
+    def functionals(self, model: Model) -> Functionals:
+        """Where the model is needed, and the map from its values there to the DOFs."""
+        extent = None
+        if isinstance(model, Network) and not all(b.element.continuous for b in model.space.blocks):
+            extent = max(self.comm.allgather(float(np.abs(model.space.mesh.x).max(initial=0.0))))
+        if extent not in self._functionals:
+            with raise_together(self.comm):
+                self._functionals[extent] = Functionals(
+                    self._V, self._mesh, self._orientations, extent
+                )
+        return self._functionals[extent]
 
-    def values(self, model: Model, x: Tensor) -> Tensor:
-        """``(n, entries)``: the model there. Collective."""
-        shape, whole = self.part.space.value_shape, isinstance(model, Network)
+    def values(self, model: Model, x: Tensor, check: bool = True) -> Tensor:
+        """``(n, entries)``: the model at ``(n, gdim)`` points, in double precision.
+
+        Raises:
+            ValueError: With ``check``, if a value is not finite. That test fails under ``vmap``.
+        """
+        y, missing = self._evaluate(model, x, keep=False)
+        if check:
+            self._check_finite(x, y.isfinite().all(1) & ~missing)
+        return y
+
+    @property
+    def part(self) -> Interpolation:
+        """For callers that do not use :attr:`dofs` yet."""
+        return self
+
+    def points(self, model: Model) -> Tensor:
+        """For callers that do not use :meth:`functionals` yet."""
+        self.from_values = self.functionals(model)
+        return self.from_values.x
+
+    def _evaluate(self, model: Model, x: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
+        """The values, and which points the model does not cover."""
+        shape, whole = tuple(self._V.value_shape), isinstance(model, Network)
         with raise_together(self.comm):
             # A shard is called equally often on all ranks.
             pieces = [x] if whole else x.split(_POINTS_PER_CALL)
-            y = torch.cat([as_field(model, piece, shape) for piece in pieces])
-            y = y.reshape(len(x), len(self.part.space.components))
-            covered = y.isfinite().all(1)
-            if isinstance(model, Layered):
-                covered &= model.covers(x).cpu()
-            if not covered.all():
+            call = (lambda x: model.probe(x, "nan")()) if whole and keep else model
+            y = torch.cat([as_field(call, piece, shape) for piece in pieces])
+            y = y.reshape(len(x), self._V.value_size)
+            missing = ~model.covers(x).cpu() if isinstance(model, Layered) else y.isnan().any(1)
+        return y.to(torch.promote_types(y.dtype, torch.float64)), missing
+
+    def _check_finite(self, x: Tensor, finite: Tensor) -> None:
+        with raise_together(self.comm):
+            if not finite.all():
                 raise ValueError(
-                    f"The model has no finite value at {int((~covered).sum())} of {len(x)} "
-                    f"points, such as {tuple(x[~covered][0].tolist())}. Does it cover the mesh?"
+                    f"The model has no finite value at {int((~finite).sum())} of {len(x)} points, "
+                    f"such as {tuple(x[~finite][0].tolist())}. Does it cover the mesh? To leave "
+                    'the DOFs that it does not cover, pass uncovered="keep".'
                 )
-        return y.to(torch.promote_types(y.dtype, torch.float64))
-
-    def from_values(self, y: Tensor) -> Tensor:
-        """``(owned,)`` DOF values, from the model's at the last :meth:`points`."""
-        results = []
-        for rule, own in zip(self._rules, y.split([len(rule.x) for rule in self._rules])):
-            own = own[:, rule.entries]
-            if rule.matrix is not None:
-                matrix = torch.from_numpy(rule.matrix).to(y.dtype)
-                own = matrix @ own.reshape(-1, matrix.shape[1], len(rule.entries))
-            results.append(own.flatten())
-        dofs = np.concatenate([rule.dofs.ravel() for rule in self._rules])
-        return torch.cat(results)[_sources(self.part, dofs, np.arange(len(dofs)))]
-
-    def _rule(self, i: int, jumps: bool) -> _Rule:
-        space, e = self.part.space, self._elements[i]
-        block, first = space.blocks[i], sum(b.dofmap.shape[1] for b in space.blocks[:i])
-        entries = [space.components.index(first + k) for k in range(block.dofmap.shape[1])]
-        X, matrix = (
-            np.array(e.points),
-            None if e.interpolation_is_identity else np.array(e.interpolation_matrix),
-        )
-        if matrix is None and jumps and e.discontinuous:
-            # On a facet, the model might answer for the other side. So stay clear of the facets.
-            X += 2.0**-10 * (CELLS[space.mesh.cell].vertices.mean(axis=0) - X)
-            matrix = np.linalg.inv(tabulate(space.mesh.cell, block.element, X))
-        x = images(space.mesh, X).reshape(-1, space.mesh.gdim)
-        dofs = block.dofmap.swapaxes(1, 2).reshape(-1, len(entries))
-        if matrix is None:
-            once = np.unique(dofs[:, 0], return_index=True)[1]
-            x, dofs = x[once], dofs[once]
-        return _Rule(x, entries, matrix, dofs)
 
 
 def _sources(part: Partition, dofs: Ints, sources: Ints) -> Tensor:
@@ -180,6 +209,10 @@ def _match(net: Network, part: Partition) -> Tensor | None:
         theirs.mesh.x[theirs.mesh.nodes[cells]], ours.mesh.x[ours.mesh.nodes]
     ):
         return None
+    # Another partition of the same mesh may turn its edges and faces, and so change their DOFs.
+    for a, b in zip(ours.blocks, theirs.blocks):
+        if b.orientations is not None and not np.array_equal(a.orientations, b.orientations[cells]):
+            return None
     dofs = np.concatenate([block.dofmap.ravel() for block in ours.blocks])
     return _sources(
         part, dofs, np.concatenate([block.dofmap[cells].ravel() for block in theirs.blocks])
@@ -187,4 +220,5 @@ def _match(net: Network, part: Partition) -> Tensor | None:
 
 
 def _same(a: Element, b: Element) -> bool:
-    return a.continuous == b.continuous and np.allclose(a.matrix, b.matrix, rtol=1e-10, atol=1e-10)
+    kinds = [(e.family, e.degree, e.continuous, e.value_map) for e in (a, b)]
+    return kinds[0] == kinds[1] and np.allclose(a.matrix, b.matrix, rtol=1e-10, atol=1e-10)

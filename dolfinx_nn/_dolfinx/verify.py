@@ -15,7 +15,7 @@ import torch
 from dolfinx import fem, la
 from mpi4py import MPI
 
-from dolfinx_nn._dolfinx.elements import scalar_element
+from dolfinx_nn._dolfinx.elements import basix_element
 from dolfinx_nn._dolfinx.extract import Partition, coordinate_element, extract, leaves, unpack
 from dolfinx_nn._dolfinx.report import Check, Report, merge
 from dolfinx_nn._geometry.frames import build_frames
@@ -53,12 +53,12 @@ def verify(model: torch.nn.Module, u: Any) -> Report:
         evaluate, owned, eps = _bind(model, part, bool(functions))
         spread = _spread(part)
     c = _with_ghosts(V, owned)
-    geometry = scalar_element(coordinate_element(V.mesh))
+    geometry = basix_element(coordinate_element(V.mesh))
     nodes, interior, first = [], [], 0
     for leaf, block in zip(leaves(V), part.space.blocks):
         stored = np.array(part.space.components) - first
         first += block.dofmap.shape[1]
-        elements = geometry, scalar_element(leaf.ufl_element())
+        elements = geometry, basix_element(leaf.ufl_element())
         comparison = _Comparison(comm, part, elements, block.dofmap, stored, c, spread, eps)
         nodes += comparison.at_nodes(evaluate)
         interior += comparison.inside(evaluate)

@@ -144,6 +144,8 @@ def _check(net: Network, basis: bool) -> int:
         raise ValueError(
             "ReLU networks are continuous, so none equals a discontinuous field." + advice
         )
+    if any(block.element.family != "P" for block in space.blocks):
+        raise ValueError("Layers are built for Lagrange elements only." + advice)
     if not net.affine:
         raise ValueError(
             "ReLU and ReLU² networks are piecewise polynomial, so none equals a field on curved or "

@@ -24,7 +24,7 @@ def modes(cell: str, degree: int, X: Floats, axis: int | None = None) -> Floats:
 
 
 def tabulate(cell: str, element: Element, X: Floats, axis: int | None = None) -> Floats:
-    """``(npoints, ndofs)``: an element's basis at reference points, or a derivative of it."""
+    """``(npoints, ndofs)``: a scalar element's basis at reference points, or a derivative."""
     return modes(cell, element.degree, X, axis) @ element.matrix
 
 
@@ -41,6 +41,18 @@ def blend(mesh: Mesh, X: Floats) -> Floats:
 def images(mesh: Mesh, X: Floats) -> Floats:
     """``(ncells, npoints, gdim)``: where reference points lie in each cell."""
     return blend(mesh, X) @ mesh.x[mesh.nodes]
+
+
+def jacobians(mesh: Mesh, X: Floats) -> Floats:
+    """``(ncells, npoints, gdim, tdim)``: the derivatives of :func:`images`.
+
+    Where they are the same at all points of a cell, that axis has length 1.
+    """
+    cell = CELLS[mesh.cell]
+    X = X[:1] if cell.simplex and mesh.element.degree == 1 else X
+    x = mesh.x[mesh.nodes]
+    x -= x[:, :1].copy()
+    return np.stack([tabulate(mesh.cell, mesh.element, X, a) @ x for a in range(cell.tdim)], -1)
 
 
 def node_points(cell: str, element: Element) -> Floats:

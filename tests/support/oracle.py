@@ -55,7 +55,7 @@ def sample(u, per_cell=3, seed=0, X=None):
     cells = np.repeat(np.arange(owned, dtype=np.int32), len(X))
     rows = np.tile(np.arange(len(X)), owned)
     nodes = _nodes(msh, cells)
-    table = _tabulate(msh.ufl_domain().ufl_coordinate_element(), X)[:, rows]
+    table = _tabulate(msh.ufl_domain().ufl_coordinate_element(), X)[..., 0][:, rows]
     mapped = np.einsum("dpn,png->dpg", table, nodes - nodes[:, :1])
     inverse = np.linalg.pinv(mapped[1:].transpose(1, 2, 0))
     return Sample(nodes[:, 0] + mapped[0], cells, *_evaluate(u, cells, X, rows, inverse))
@@ -79,14 +79,14 @@ def _nodes(msh, cells):
     return msh.geometry.x[geometry_dofmap(msh)[cells], : msh.geometry.dim].astype(np.float64)
 
 
-def _tabulate(ufl_element, X):
-    """Return the scalar basis and its first derivatives, ``(1 + tdim, points, dofs)``."""
+def _tabulate(ufl_element, X, order=1):
+    """Return the basis and its derivatives, ``(derivatives, points, dofs, reference entries)``."""
     e = ufl_element.basix_element
-    if e.dtype != np.float64:
+    if e.dtype != np.float64 and e.family != basix.ElementFamily.custom:
         e = basix.create_element(
             e.family, e.cell_type, e.degree, e.lagrange_variant, e.dpc_variant, e.discontinuous
         )
-    return e.tabulate(1, np.ascontiguousarray(X))[..., 0]
+    return e.tabulate(order, np.ascontiguousarray(X, e.dtype))
 
 
 def _evaluate(u, cells, X, rows, inverse):
@@ -106,9 +106,44 @@ def _jet(u, cells, X, rows):
     table = _tabulate(element, X)[:, rows]
     bs = V.dofmap.bs
     dofs = bs * V.dofmap.list[cells][:, :, None] + np.arange(bs)
-    stored = dofs.shape[1] * bs // table.shape[2]
-    coefficients = u.x.array[dofs].reshape(len(cells), table.shape[2], stored)
-    jet = np.einsum("dpn,pnv->dpv", table, coefficients)
-    if stored != np.prod(u.ufl_shape):
-        return jet[..., {3: [0, 1, 1, 2], 6: [0, 1, 3, 1, 2, 4, 3, 4, 5]}[stored]]
+    copies = dofs.shape[1] * bs // table.shape[2]
+    coefficients = u.x.array[dofs].reshape(len(cells), table.shape[2], copies)
+    if V.element.needs_dof_transformations:
+        V.mesh.topology.create_entity_permutations()
+        turns = V.mesh.topology.get_cell_permutation_info()[cells]
+        for own, turn in zip(coefficients, turns):
+            basis = np.eye(len(own), dtype=element.dtype)
+            element.basix_element.T_apply(basis.reshape(-1), len(own), turn)
+            own[:] = basis.T @ own
+    jet = np.einsum("dpnr,pnv->dpvr", table, coefficients)
+    jet = jet.reshape(*jet.shape[:2], copies * table.shape[3])
+    if element.map_type != basix.MapType.identity:
+        real, imaginary = (_mapped(V, cells, X, rows, part) for part in (jet.real, jet.imag))
+        return real + 1j * imaginary if np.iscomplexobj(jet) else real
+    if jet.shape[2] != np.prod(u.ufl_shape):
+        return jet[..., {3: [0, 1, 1, 2], 6: [0, 1, 3, 1, 2, 4, 3, 4, 5]}[copies]]
     return jet
+
+
+def _mapped(V, cells, X, rows, jet):
+    """Apply a Piola map to a real jet. An imaginary step along each axis gives its derivatives."""
+    tdim, nodes = X.shape[1], _nodes(V.mesh, cells)
+    table = _tabulate(V.mesh.ufl_domain().ufl_coordinate_element(), X, 2)[..., 0][:, rows]
+    x = np.einsum("dpn,png->pgd", table, nodes - nodes[:, :1])
+    axes, name, results = np.eye(tdim, dtype=int), V.ufl_element().map_type.name, []
+    for a in range(tdim):
+        second = [basix.index(*(axes[a] + other)) for other in axes]
+        J, U = x[..., 1 : tdim + 1] + 1e-30j * x[..., second], jet[0] + 1e-30j * jet[1 + a]
+        Jt = J.swapaxes(1, 2)
+        square = J.shape[1] == tdim
+        volume = (np.linalg.det(J) if square else np.linalg.det(Jt @ J) ** 0.5)[:, None, None]
+        K = np.linalg.inv(J) if square else np.linalg.solve(Jt @ J, Jt)
+        A = K.swapaxes(1, 2) if "ovariant" in name else J / volume
+        if name == "L2Piola":
+            y = U[..., None] / volume
+        elif name.startswith("double"):
+            y = A @ U.reshape(-1, tdim, tdim) @ A.swapaxes(1, 2)
+        else:
+            y = A @ U[..., None]
+        results.append(y.reshape(len(cells), V.value_size))
+    return np.stack([results[0].real, *(1e30 * y.imag for y in results)])
