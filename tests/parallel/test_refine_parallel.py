@@ -10,7 +10,16 @@ from mpi4py import MPI
 
 from dolfinx_nn import refine_geometric
 from support import meshes
-from support.refinement import as_set, assert_conforming, simplices, volumes
+from support.refinement import (
+    as_set,
+    assert_conforming,
+    at_random,
+    simplices,
+    tag,
+    thick_l,
+    volumes,
+    where,
+)
 
 COMM, SELF = MPI.COMM_WORLD, MPI.COMM_SELF
 MODES = [GhostMode.none, GhostMode.shared_facet]
@@ -41,6 +50,25 @@ def test_same_cells_dtype_and_ghost_mode(cell, ghost_mode, dtype):
     coarse, fine = assert_same_as_serial(build, points, 1e3 * np.finfo(dtype).eps, sigma=0.6)
     assert fine.geometry.x.dtype == dtype
     assert bool(ghosts(fine)) == bool(ghosts(coarse))
+
+
+@pytest.mark.parametrize("order", [1, 3])
+@pytest.mark.parametrize("ghost_mode", MODES)
+@pytest.mark.parametrize("cell", ["triangle", "tetrahedron"])
+def test_same_cells_at_edges_and_facets_that_one_rank_names(cell, ghost_mode, order):
+    def refine(comm):
+        n = {"triangle": 4, "tetrahedron": (2, 2, 1)}[cell]
+        options = {"order": order, "warp": lambda x: x + (order > 1) * 0.1 * x[:, ::-1] ** 2}
+        coarse = meshes.box(comm, cell, n, shuffle=True, ghost_mode=ghost_mode, **options)
+        targets = {}
+        for name, dim in ("edges", 1), ("facets", coarse.topology.dim - 1):
+            chosen = at_random(coarse, dim, 0.1, dim)
+            targets[name] = chosen[chosen < coarse.topology.index_map(dim).size_local]
+        return refine_geometric(coarse, (0, 0, 0), 2, **targets).mesh
+
+    fine, serial = refine(COMM), refine(SELF)
+    assert as_set(simplices(fine)) == as_set(simplices(serial))
+    assert fine.geometry.index_map().size_global == len(serial.geometry.x)
 
 
 def test_same_cells_when_the_numbering_depends_on_the_ranks():
@@ -101,19 +129,6 @@ def test_each_rank_may_give_its_own_points():
     assert as_set(simplices(fine)) == as_set(simplices(expected))
 
 
-def midpoints(msh, dim):
-    msh.topology.create_connectivity(dim, msh.topology.dim)
-    index_map = msh.topology.index_map(dim)
-    entities = np.arange(index_map.size_local + index_map.num_ghosts, dtype=np.int32)
-    return msh.geometry.x[mesh.entities_to_geometry(msh, dim, entities)].mean(axis=1)
-
-
-def tag(msh, dim, rule, dtype=np.int32):
-    """Tag each local entity by its midpoint, unless the rule gives 0."""
-    values = rule(midpoints(msh, dim)).astype(dtype)
-    return mesh.meshtags(msh, dim, np.flatnonzero(values).astype(np.int32), values[values != 0])
-
-
 def measures(msh, tags):
     return [volumes(simplices(msh, tags.dim, tags.find(value))).sum() for value in (1, 2, 3)]
 
@@ -136,7 +151,10 @@ def test_tags_follow_cells_and_facets(cell, ghost_mode, dtype):
     cell_tags, facet_tags = tag(coarse, tdim, regions, dtype), tag(coarse, tdim - 1, walls, dtype)
     coarse.name, cell_tags.name, facet_tags.name = "part", "regions", "walls"
     points = [(0, 0, 0), (0.25, 0, 0), (0.5, 0, 0), (0.5, 0.5 * (tdim > 1), 0)]
-    result = refine_geometric(coarse, points, 3, cell_tags=cell_tags, facet_tags=facet_tags)
+    targets = {"facets": facet_tags.find(2), "edges": at_random(coarse, 1, 0.2 * (tdim > 1), 1)}
+    result = refine_geometric(
+        coarse, points, 2, **targets, cell_tags=cell_tags, facet_tags=facet_tags
+    )
     assert result.mesh.name == "part"
     for tags, dim, rule in (result.cell_tags, tdim, regions), (result.facet_tags, tdim - 1, walls):
         expected = tag(result.mesh, dim, rule, dtype)
@@ -176,6 +194,14 @@ def test_a_shared_facet_needs_its_tag_on_one_side_only(keep_ghosts, ghost_mode):
         ({"sigma": 1}, ValueError, "between 0 and 1"),
         ({"sigma": np.nan}, ValueError, "between 0 and 1"),
         ({"sigma": "half"}, TypeError, "number"),
+        ({"layers": None}, TypeError, "layers must be an integer"),
+        ({"sigma": [0.5]}, ValueError, "1 numbers, but there are 2 layers"),
+        ({"sigma": [0.5, 1]}, ValueError, "between 0 and 1"),
+        ({"edges": [99]}, ValueError, "local indices of this mesh's edges"),
+        ({"facets": [-1]}, ValueError, "local indices of this mesh's facets"),
+        ({"facets": [True]}, TypeError, "integer indices"),
+        ({"edges": [(0.0, 0.0), (1.0, 0.0)]}, TypeError, "integer indices"),
+        ({"edges": [(0, 1)]}, ValueError, "list of indices"),
         ({"cell_tags": [1, 2]}, TypeError, "MeshTags"),
     ],
 )
@@ -224,7 +250,6 @@ def test_meshes_that_cannot_be_refined():
     cases = {
         "quadrilateral cells": meshes.box(COMM, "quadrilateral", 2),
         "hexahedron cells": meshes.box(COMM, "hexahedron", 2),
-        "curved mesh": meshes.box(COMM, "triangle", 2, order=2),
         "flat": meshes.from_arrays(COMM, "triangle", [(0, 0), (1, 1), (2, 2)], [(0, 1, 2)]),
         "finite": broken,
         "periodic": periodic(),
@@ -250,6 +275,14 @@ def test_the_limit_of_precision_is_named_and_usable(dtype, corner, least):
     assert volumes(simplices(fine)).min() > np.finfo(dtype).tiny
     with pytest.raises(ValueError, match="precision"):
         refine_geometric(coarse, (corner, corner), limit + 1, sigma=0.5)
+
+
+def test_the_limit_of_precision_at_an_edge():
+    coarse = thick_l(COMM, dtype=np.float32)
+    edges = where(coarse, 1, lambda x: ~x[:, :, :2].any(axis=(1, 2)))
+    with pytest.raises(ValueError, match="at most 9 fit"):
+        refine_geometric(coarse, layers=10, edges=edges)
+    assert_conforming(refine_geometric(coarse, layers=9, edges=edges).mesh, coarse, 1e-6)
 
 
 @pytest.mark.parametrize("sigma", [1e-17, 1 - 1e-16])

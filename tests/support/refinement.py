@@ -6,6 +6,9 @@ from collections import Counter
 
 import numpy as np
 from dolfinx import mesh
+from mpi4py import MPI
+
+from support import meshes
 
 
 def simplices(msh, dim=None, entities=None):
@@ -14,7 +17,7 @@ def simplices(msh, dim=None, entities=None):
     msh.topology.create_connectivity(dim, msh.topology.dim)
     owned = msh.topology.index_map(dim).size_local
     entities = np.arange(owned, dtype=np.int32) if entities is None else entities[entities < owned]
-    x = msh.geometry.x[mesh.entities_to_geometry(msh, dim, entities), : msh.geometry.dim]
+    x = _corners(msh, dim, entities)[:, :, : msh.geometry.dim]
     return np.concatenate(msh.comm.allgather(x)).astype(np.float64)
 
 
@@ -60,6 +63,10 @@ def assert_conforming(fine, coarse, rtol=1e-12):
     assert {facet for facet, count in facets.items() if count == 1} == as_set(outside)
 
 
+def _corners(msh, dim, entities):
+    return msh.geometry.x[mesh.entities_to_geometry(msh, dim, entities)[:, : dim + 1]]
+
+
 def _faces(corners, size):
     cells = as_set(corners)
     assert len(cells) == len(corners)
@@ -68,3 +75,31 @@ def _faces(corners, size):
 
 def _euler(corners):
     return sum((-1) ** k * len(_faces(corners, k)) for k in range(1, corners.shape[1] + 1))
+
+
+def where(msh, dim, rule):
+    """Return the local entities whose corners ``(n, dim + 1, 3)`` the rule accepts."""
+    msh.topology.create_connectivity(dim, msh.topology.dim)
+    index_map = msh.topology.index_map(dim)
+    entities = np.arange(index_map.size_local + index_map.num_ghosts, dtype=np.int32)
+    return entities[rule(_corners(msh, dim, entities))]
+
+
+def at_random(msh, dim, share, seed):
+    """Choose entities by their coordinates, so alike on any number of ranks."""
+    weights = np.random.default_rng(seed).uniform(100, 200, 3)
+    return where(msh, dim, lambda x: (x.sum(axis=1) @ weights + 0.123 * seed) % 1 < share)
+
+
+def tag(msh, dim, rule, dtype=np.int32):
+    """Tag each local entity by its midpoint, unless the rule gives 0."""
+    entities = where(msh, dim, lambda x: slice(None))
+    values = rule(_corners(msh, dim, entities).mean(axis=1)).astype(dtype)
+    return mesh.meshtags(msh, dim, entities[values != 0], values[values != 0])
+
+
+def thick_l(comm, height=1, **options):
+    """The L-shape times (0, 1), with the re-entrant edge on the z axis."""
+    x, cells = meshes.arrays(meshes.box(MPI.COMM_SELF, "tetrahedron", (1, 1, height)))
+    parts = [(x * signs, cells) for signs in [(1, 1, 1), (-1, 1, 1), (-1, -1, 1)]]
+    return meshes.from_arrays(comm, "tetrahedron", *meshes.merged(*parts), **options)

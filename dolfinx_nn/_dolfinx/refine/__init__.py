@@ -1,5 +1,1 @@
-"""Geometric refinement of a distributed simplicial mesh towards some of its vertices."""
-
-from dolfinx_nn._dolfinx.refine.driver import Refinement, refine_geometric
-
-__all__ = ["Refinement", "refine_geometric"]
+"""Geometric refinement of distributed simplicial meshes, and finding where they need it."""
