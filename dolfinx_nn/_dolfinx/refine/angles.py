@@ -30,9 +30,9 @@ class Directions(NamedTuple):
 def directions(msh: Mesh, cells: Ints) -> Directions:
     """Return the tangents and normals of these cells, which follow their curvature."""
     element, tdim = geometry_element(msh), msh.topology.dim
-    corners = element.points[: tdim + 1]
+    corners = np.asarray(element.points)[: tdim + 1]
     x = msh.geometry.x[geometry_dofmap(msh)[cells], : msh.geometry.dim].astype(np.float64)
-    derivatives = element.tabulate(1, corners)[1:, :, :, 0]
+    derivatives = np.asarray(element.tabulate(1, corners))[1:, :, :, 0]
     jacobians = np.einsum("tvn,cng->cvtg", derivatives, x - x[:, :1])
     tangents = (corners - corners[:, None]) @ jacobians
     gradients = np.linalg.pinv(jacobians).swapaxes(2, 3)

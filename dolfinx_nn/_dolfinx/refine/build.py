@@ -40,7 +40,7 @@ def build(coarse: Mesh, cells: Cells, table: Nodes) -> Mesh:
         "P", scalar.cell_type, scalar.degree, scalar.lagrange_variant, shape=(gdim,), dtype=dtype
     )
     nodes, x = table.in_rank_order(nodes)
-    fine = create_mesh(comm, nodes, ufl.Mesh(element), x, partitioner, links)
+    fine = create_mesh(comm, nodes.astype(np.int64), ufl.Mesh(element), x, partitioner, links)
     fine.name = coarse.name
     return fine
 
@@ -54,13 +54,13 @@ def _add_curved(coarse: Mesh, cells: Cells, table: Nodes) -> Ints:
     parent_x = coarse.geometry.x[geometry_dofmap(coarse)[cells.parents], : coarse.geometry.dim]
     cut = np.bincount(cells.parents)[cells.parents] > 1
     x = parent_x.astype(np.float64)
-    x[cut] = _map(element, x[cut], _barycentric(element.points) @ cells.weights[cut])
+    x[cut] = _map(element, x[cut], _node_weights(element) @ cells.weights[cut])
 
     # Spaced evenly, a node would be the mean of `degree` vertices. These identify it.
     even = basix.create_element(
         element.family, element.cell_type, element.degree, basix.LagrangeVariant.equispaced
     )
-    counts = np.rint(element.degree * _barycentric(even.points)).astype(int)
+    counts = np.rint(element.degree * _node_weights(even)).astype(int)
     means = np.array([np.repeat(np.arange(width), row) for row in counts])
     keys = np.sort(cells.nodes[:, means], axis=2).reshape(-1, element.degree)
     # The nodes of uncut cells stay exactly where they are.
@@ -71,13 +71,15 @@ def _add_curved(coarse: Mesh, cells: Cells, table: Nodes) -> Ints:
 def _map(element: basix.finite_element.FiniteElement, nodes: Floats, weights: Floats) -> Floats:
     """Map barycentric coordinates ``(n, k, tdim + 1)`` in cells with these nodes."""
     width = weights.shape[2]
-    basis = element.tabulate(0, weights[:, :, 1:].reshape(-1, width - 1))
+    basis = np.asarray(element.tabulate(0, weights[:, :, 1:].reshape(-1, width - 1)))
     basis = basis.reshape(*weights.shape[:2], element.dim)
     # Only the departure from the straight cell meets the rounding errors of the basis.
     offsets = nodes - nodes[:, :1]
-    bulge = offsets - _barycentric(element.points) @ offsets[:, :width]
+    bulge = offsets - _node_weights(element) @ offsets[:, :width]
     return weights @ nodes[:, :width] + basis @ bulge
 
 
-def _barycentric(points: Floats) -> Floats:
+def _node_weights(element: basix.finite_element.FiniteElement) -> Floats:
+    """Return the barycentric coordinates of an element's nodes."""
+    points = np.asarray(element.points)
     return np.c_[1 - points.sum(axis=1), points]

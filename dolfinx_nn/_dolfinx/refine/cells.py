@@ -51,6 +51,6 @@ def argsort(x: Floats, *keys: NDArray) -> Ints:
     return np.lexsort([*np.moveaxis(x, 2, 0), *reversed(keys)], axis=1)
 
 
-def ordered_sum(values: Floats, axis: int) -> Floats:
-    """Sum from first to last, so that rounding does not depend on the rest of the array."""
-    return np.cumsum(values, axis=axis).take(-1, axis=axis)
+def ordered_sum(values: Floats) -> Floats:
+    """Sum the last axis in order, so that rounding does not depend on the array's other rows."""
+    return np.cumsum(values, axis=-1)[..., -1]

@@ -87,7 +87,7 @@ def layer_sizes(msh: Mesh, marked: MarkedCells, layers: int, sigma: tuple[float,
 
     # Beyond this many, no layer fits. The bound keeps a huge `layers` from filling the memory.
     count = min(layers, max(int(np.log(floor) / np.log(max(sigma))), 0) + 2)
-    sizes = sigma[0] ** np.arange(count + 1) if len(sigma) == 1 else np.cumprod([1, *sigma])
+    sizes = np.power(sigma[0], range(count + 1)) if len(sigma) == 1 else np.cumprod([1, *sigma])
     too_thin = np.minimum(sizes[1:], -np.diff(sizes)) < floor
     if too_thin.any():
         raise ValueError(
@@ -96,4 +96,4 @@ def layer_sizes(msh: Mesh, marked: MarkedCells, layers: int, sigma: tuple[float,
             f"{too_thin.argmax()} fit. Use fewer layers or a larger sigma, or move that place "
             "towards the origin."
         )
-    return sizes
+    return sizes.astype(np.float64)

@@ -22,10 +22,9 @@ def grade(comm: MPI.Comm, marked: MarkedCells, sizes: Floats, table: Nodes) -> C
     width, gdim = marked.x.shape[1:]
     order = argsort(marked.x, marked.marks, _distances(comm, marked))
     mirrored = np.linalg.det(np.eye(width)[order]) < 0
-    nodes, weights, x, marks = (
-        array[np.arange(len(order))[:, None], order]
-        for array in (marked.cells.nodes, marked.cells.weights, marked.x, marked.marks)
-    )
+    at = np.arange(len(order))[:, None], order
+    nodes, weights = marked.cells.nodes[at], marked.cells.weights[at]
+    x, marks = marked.x[at], marked.marks[at]
 
     # Each cell lists its own copy of the pattern's nodes, and the table merges them.
     keys, points = [np.empty((0, 2 * width), np.int64)], [np.empty((0, gdim))]
@@ -57,7 +56,7 @@ def _distances(comm: MPI.Comm, marked: MarkedCells) -> Floats:
     Paths that visit the nearest vertices first cut the layers along their shorter diagonals.
     """
     x, marks = marked.x, marked.marks
-    squares = ordered_sum((x[:, :, None] - x[:, None]) ** 2, axis=3)
+    squares = ordered_sum((x[:, :, None] - x[:, None]) ** 2)
     distances = np.where(marks[:, None] < marks[:, :, None], squares, np.inf).min(axis=2)
     # Cells that share a cut facet must agree. With points alone they do, as they share the point.
     if not any_rank(comm, ((marks > 0) & (marks < x.shape[1] - 1)).any()):

@@ -52,7 +52,7 @@ def pattern(marks: tuple[int, ...], layers: int) -> Pattern:
     """Cut a simplex whose vertices have these marks, in ascending order."""
     width = len(marks)
     *groups, unmarked = (list(group) for _, group in groupby(range(width), marks.__getitem__))
-    simplices = [[(vertex,) for vertex in unmarked]]
+    simplices: list[list[Node]] = [[(vertex,) for vertex in unmarked]]
     for group in reversed(groups):
         simplices = [cell for part in simplices for cell in _join(group, part, layers)]
 

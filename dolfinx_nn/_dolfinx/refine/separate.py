@@ -69,7 +69,7 @@ def _to_split(x: Floats, centres: Floats, marks: Ints) -> Ints:
     for k, (entity, vertices) in enumerate(zip(entities, candidates)):
         needed[:, k] = marks[:, entity] > marks[:, entity - (1 << vertices)].max(axis=1)
         if len(vertices) == 2:
-            lengths[:, k] = ordered_sum((x[:, vertices[0]] - x[:, vertices[1]]) ** 2, axis=1)
+            lengths[:, k] = ordered_sum((x[:, vertices[0]] - x[:, vertices[1]]) ** 2)
     order = argsort(centres[:, entities], -needed, -marks[:, entities], -lengths)
     ordered = np.take_along_axis(np.where(needed, entities, 0), order, axis=1)
     return ordered[:, ordered.any(axis=0)]
