@@ -41,6 +41,13 @@ def as_vector(builder: Any, data: Any, position: Any, width: int = WIDTH) -> Any
     return builder.bitcast(builder.gep(data, [position]), kind.as_pointer())
 
 
+def power(builder: Any, base: Any, exponent: Any) -> Any:
+    """Emit a power of vectors. LLVM turns the exponent 0.5 into a square root."""
+    kind, name = ir.FunctionType(base.type, [base.type] * 2), f"llvm.pow.v{base.type.count}f64"
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    return builder.call(function, [base, exponent])
+
+
 @inline
 def carve(scratch: Floats) -> tuple[Floats, Ints, Ints]:
     """Cut :func:`workspace` into an aligned table whose row 0 is 1, and two rows of indices."""
@@ -101,6 +108,8 @@ def _define(operation: Any, instruction: str) -> None:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         left, right = (spread(builder, value) for value in args)
+        if instruction == "pow":
+            return power(builder, left, right)
         return getattr(builder, instruction)(left, right, flags=("contract",))
 
     apply = intrinsic(lambda _, a, b: (_lanes(a, b), generate))
@@ -114,3 +123,4 @@ def _define(operation: Any, instruction: str) -> None:
 _define(operator.add, "fadd")
 _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
+_define(operator.pow, "pow")

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from dolfinx_nn._jit.compile import callback, inline, intrinsic
-from dolfinx_nn._jit.simd import LANES, WIDTH, as_vector, vectors
+from dolfinx_nn._jit.simd import LANES, WIDTH, as_vector, power, vectors
 from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic import interpreter
 from dolfinx_nn._symbolic.interpreter import Program
@@ -85,6 +85,9 @@ class _Value:
 
     def __rtruediv__(self, other: float) -> _Value:
         return _Value(self.builder, self.builder.fdiv(self.vector(other), self.emit()))
+
+    def __pow__(self, exponent: float) -> _Value:
+        return _Value(self.builder, power(self.builder, self.emit(), self.vector(exponent)))
 
     __rmul__ = __mul__
 

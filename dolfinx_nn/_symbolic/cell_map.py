@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from dolfinx_nn._reference.cells import Cell
 from dolfinx_nn._reference.polynomials import expand
+from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic.tape import Symbol
 
 Matrix = list[list[Symbol]]
+T = TypeVar("T", Symbol, Floats)
 
 
 class Map:
@@ -42,38 +44,52 @@ class Map:
         J, tape, tdim = self.jacobian, self._tape, len(self._X)
         if projector is None and len(J) == tdim:
             return _inverse(J)
-        transposed = [list(column) for column in zip(*J, strict=True)]
-        hessian = _product(transposed, J)
+        transposed = transpose(J)
+        hessian = product(transposed, J)
         for r, row in zip(offset, J, strict=False):
             for a in range(tdim):
                 for b in range(tdim):
                     hessian[a][b] -= r * row[a].derivative(self._X[b])
         if projector is not None:
-            hessian = _product(projector, _product(hessian, projector))
-            transposed = _product(projector, transposed)
+            hessian = product(projector, product(hessian, projector))
+            transposed = product(projector, transposed)
             for a in range(tdim):
                 for b in range(tdim):
                     hessian[a][b] += (tape.one * float(a == b) - projector[a][b]).stored()
-        return _product(_inverse(hessian), transposed)
+        return product(_inverse(hessian), transposed)
 
 
-def determinant(A: Sequence[Sequence[Any]]) -> Any:
+def determinant(A: Sequence[Sequence[T]]) -> T:
     """The determinant of a small matrix of symbols or arrays."""
-    if not A:
-        return 1.0
-    return sum(A[0][j] * _cofactor(A, 0, j) for j in range(len(A)))
+    if len(A) == 1:
+        return A[0][0]
+    terms = [A[0][j] * _cofactor(A, 0, j) for j in range(len(A))]
+    return sum(terms[1:], terms[0])
 
 
-def _cofactor(A: Sequence[Sequence[Any]], i: int, j: int) -> Any:
+def _cofactor(A: Sequence[Sequence[T]], i: int, j: int) -> T:
     minor = [[*row[:j], *row[j + 1 :]] for k, row in enumerate(A) if k != i]
     return (-1.0) ** (i + j) * determinant(minor)
 
 
+def cofactors(A: Matrix) -> Matrix:
+    """The transpose of a matrix's inverse, times its determinant."""
+    if len(A) == 1:
+        return [[A[0][0].tape.one]]
+    return [[_cofactor(A, i, j) for j in range(len(A))] for i in range(len(A))]
+
+
 def _inverse(A: Matrix) -> Matrix:
     scale = determinant(A).reciprocal()
-    return [[(scale * _cofactor(A, j, i)).stored() for j in range(len(A))] for i in range(len(A))]
+    return [[(scale * entry).stored() for entry in row] for row in transpose(cofactors(A))]
 
 
-def _product(A: Matrix, B: Matrix) -> Matrix:
+def transpose(A: Matrix) -> Matrix:
+    """A matrix's columns as rows."""
+    return [list(column) for column in zip(*A, strict=True)]
+
+
+def product(A: Matrix, B: Matrix) -> Matrix:
+    """The product of two matrices."""
     tape = A[0][0].tape
     return [[tape.dot(row, column) for column in zip(*B, strict=True)] for row in A]

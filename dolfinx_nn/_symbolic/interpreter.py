@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+# What a row holds: a sum of terms, or a function of that sum.
+SUM, RECIPROCAL, ROOT = 0, 1, 2
+
 
 class Program(NamedTuple):
     """Rows to compute in order, each a sum of terms ``weight * row[a] * row[b]``.
@@ -19,8 +22,8 @@ class Program(NamedTuple):
     Attributes:
         weights: The weight of each term.
         factors: ``(a, b)`` for each term.
-        rows: For each computed row: its first term, one past its last, and whether the row is
-            the reciprocal of the sum.
+        rows: For each computed row: its first term, one past its last, and ``SUM``,
+            ``RECIPROCAL`` or ``ROOT``.
         outputs: The rows that hold the results.
         ninputs: Number of inputs.
         nlinear: Number of further inputs, in which the outputs are linear.
@@ -45,7 +48,9 @@ def run(program: Program, values: Any, start: int, stop: int) -> None:
         total = weights[first] * values[factors[first][1]] * values[factors[first][0]]
         for term in range(first + 1, rows[row][1]):
             total = total + weights[term] * values[factors[term][1]] * values[factors[term][0]]
-        values[given + row] = 1.0 / total if rows[row][2] else total
+        if rows[row][2] != SUM:
+            total = 1.0 / total if rows[row][2] == RECIPROCAL else total**0.5
+        values[given + row] = total
 
 
 def interpret(program: Program, inputs: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Arithmetic on symbols, recorded as a straight-line program and differentiated exactly.
 
-Every symbol is an input, the reciprocal of a symbol, or a sum of terms ``weight * a * b``. So one
-small interpreter runs any polynomial of any cell, with any derivative, on every backend.
+Every symbol is an input, a sum of terms ``weight * a * b``, or its reciprocal or square root.
+So one small interpreter runs any polynomial of any cell, with any derivative, on every backend.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from dolfinx_nn._symbolic.interpreter import Program
+from dolfinx_nn._symbolic.interpreter import RECIPROCAL, ROOT, SUM, Program
 
 Term = tuple[float, int, int]
 """``(weight, a, b)`` stands for ``weight * row[a] * row[b]``."""
@@ -43,7 +43,11 @@ class Symbol:
 
     def reciprocal(self) -> Symbol:
         """One over the symbol."""
-        return self.tape.symbol(self.tape.record(self.terms, inverted=True))
+        return self.tape.symbol(self.tape.record(self.terms, RECIPROCAL))
+
+    def sqrt(self) -> Symbol:
+        """The square root of the symbol."""
+        return self.tape.symbol(self.tape.record(self.terms, ROOT))
 
     def derivative(self, variable: Symbol) -> Symbol:
         """The partial derivative with respect to an input."""
@@ -75,8 +79,8 @@ class Tape:
     """The rows recorded so far. Equal sums share one row."""
 
     def __init__(self) -> None:
-        self._rows: list[tuple[tuple[Term, ...], bool] | None] = [None]
-        self._known: dict[tuple[tuple[Term, ...], bool], int] = {}
+        self._rows: list[tuple[tuple[Term, ...], int] | None] = [None]
+        self._known: dict[tuple[tuple[Term, ...], int], int] = {}
         self._derivatives: dict[tuple[int, int], Symbol] = {}
         self.one = self.symbol(0)
 
@@ -98,11 +102,11 @@ class Tape:
         """The sum of pairwise products."""
         return self.sum(a * b for a, b in zip(left, right, strict=True))
 
-    def record(self, terms: tuple[Term, ...], inverted: bool = False) -> int:
-        """The row of a sum, or of its reciprocal."""
-        row = self._known.setdefault((terms, inverted), len(self._rows))
+    def record(self, terms: tuple[Term, ...], kind: int = SUM) -> int:
+        """The row of a sum, or of a function of it."""
+        row = self._known.setdefault((terms, kind), len(self._rows))
         if row == len(self._rows):
-            self._rows.append((terms, inverted))
+            self._rows.append((terms, kind))
         return row
 
     def differentiate(self, terms: tuple[Term, ...], variable: int) -> Symbol:
@@ -124,8 +128,10 @@ class Tape:
                 result = self.one * float(row == variable)
             else:
                 result = self.differentiate(definition[0], variable)
-                if definition[1]:
+                if definition[1] == RECIPROCAL:
                     result = result * (self.symbol(row) * self.symbol(row)) * -1.0
+                elif definition[1] == ROOT:
+                    result = result * self.symbol(row).reciprocal() * 0.5
             # As a product with 1, the result is a multiple of a single row.
             self._derivatives[row, variable] = result * self.one
         return self._derivatives[row, variable]
@@ -179,7 +185,7 @@ class Tape:
             weights=tuple(w for terms in sums for w, _, _ in terms),
             factors=tuple((new[a], new[b]) for terms in sums for _, a, b in terms),
             rows=tuple(
-                (end - len(terms), end, int(computed[row][1]))
+                (end - len(terms), end, computed[row][1])
                 for row, terms, end in zip(order, sums, ends, strict=True)
             ),
             outputs=tuple(new[row] for row in results),
