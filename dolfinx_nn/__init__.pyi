@@ -4,6 +4,7 @@ from ._dolfinx.entities import entities as entities
 from ._dolfinx.interpolate import to_function as to_function
 from ._dolfinx.refine.driver import Refinement as Refinement
 from ._dolfinx.refine.driver import refine_geometric as refine_geometric
+from ._dolfinx.refine.singularities import singularities as singularities
 from ._dolfinx.report import Report as Report
 from ._dolfinx.solve.residual import residual_loss as residual_loss
 from ._dolfinx.verify import verify as verify
@@ -14,6 +15,7 @@ from ._layers.build import to_sequential as to_sequential
 from ._layers.layered import Layered as Layered
 from ._layers.modules import ReLU2 as ReLU2
 from ._layers.modules import SparseLinear as SparseLinear
+from ._models.model import Model as Model
 from ._models.network import Network as Network
 from ._models.probe import Probe as Probe
 from ._mpi.shard import Shard as Shard

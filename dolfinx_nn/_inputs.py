@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from dolfinx_nn._torch import require
 
-def as_tensor(x: Any) -> Tensor:
+TensorLike = Tensor | ArrayLike | Sequence[Tensor]
+
+
+def as_tensor(x: TensorLike) -> Tensor:
     """Turn an array-like into a tensor. Python's floats keep their double precision."""
     if isinstance(x, Tensor):
         return x
@@ -20,7 +25,7 @@ def as_tensor(x: Any) -> Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def as_points(x: Any, gdim: int) -> Tensor:
+def as_points(x: TensorLike, gdim: int) -> Tensor:
     """Turn a tensor or an array-like into ``(..., gdim)`` float32 or float64 points.
 
     Raises:
@@ -47,11 +52,3 @@ def as_points(x: Any, gdim: int) -> Tensor:
     message = f"The mesh lies in {gdim}D, so a point's further coordinates must be zero."
     require(points[..., gdim:] == 0, message)
     return points[..., :gdim]
-
-
-def require(conditions: Tensor, message: str) -> None:
-    """Raise a ``ValueError`` unless all conditions hold, in a way that suits any transform."""
-    if torch.compiler.is_compiling():
-        torch._assert_async(conditions.all(), message)
-    elif not torch.func.debug_unwrap(conditions).all():
-        raise ValueError(message)

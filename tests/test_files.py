@@ -113,7 +113,7 @@ def test_bad_files_say_what_is_wrong(path):
         (data[:-1], "truncated"),
         (data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (data.replace(b"raise", b"nan  "), "checksum"),
-        (data.replace(b'"dolfinx_nn":"1"', b'"dolfinx_nn":"2"'), "newer"),
+        (data.replace(b'"dolfinx_nn":"2"', b'"dolfinx_nn":"3"'), "newer"),
         (foreign, "not a dolfinx_nn file"),
         (b"x,y\n0.5,0.5\n", "not a dolfinx_nn file"),
     ]:

@@ -52,7 +52,7 @@ def test_state_dict_of_another_space_is_refused(u, seed, variant):
     assert_equals(net, u)
 
 
-def test_one_parameter_and_geometry_in_buffers(u):
+def test_one_parameter(u):
     net = dnn.to_torch(u)
     assert [name for name, _ in net.named_parameters()] == ["coefficients"]
     assert "P3 on 18 triangle cells" in repr(net)

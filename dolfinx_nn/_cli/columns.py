@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.search import outside_error
+from dolfinx_nn._evaluate.outside import outside_error
 from dolfinx_nn._files.api import load
 from dolfinx_nn._inputs import as_points
 from dolfinx_nn._layers.layered import Layered
@@ -71,7 +71,7 @@ def _layered(model: Layered, x: Tensor, outside: str, grad: bool) -> list[Tensor
         raise ValueError("A layered network has no mesh, and so knows no nearest point.")
     lost = ~model.covers(x)
     if outside == "raise" and lost.any():
-        raise outside_error(int(lost.sum()), len(x), x[lost][0].tolist(), outside)
+        raise outside_error(int(lost.sum()), len(x), x[lost][0].tolist())
     y = model(x := x.detach().requires_grad_(grad))
     results = [y.detach()]
     if grad:

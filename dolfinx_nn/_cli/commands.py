@@ -15,7 +15,8 @@ from tqdm import tqdm
 from dolfinx_nn._cli.columns import column_names, columns, load_field
 from dolfinx_nn._cli.points import read_points
 from dolfinx_nn._files.api import load
-from dolfinx_nn._files.container import File, reading, replacing
+from dolfinx_nn._files.atomic import replacing
+from dolfinx_nn._files.container import File, reading
 from dolfinx_nn._files.onnx import export_onnx
 from dolfinx_nn._optional import needs, needs_dolfinx
 

@@ -36,7 +36,7 @@ def draw(model: Field, cut: str, component: int | None) -> Figure:
     if component is None and values.shape[1] > 1:
         values, title = np.linalg.norm(values, axis=1, keepdims=True), f"magnitude of {title}"
     values = values[:, component or 0]
-    if model.prepared.tdim < gdim or np.isnan(values).all():
+    if model.domain.tdim < gdim or np.isnan(values).all():
         raise ValueError(
             "The mesh fills no part of the picture: it is a surface, or the slice misses it."
         )

@@ -19,6 +19,8 @@ from dolfinx_nn._dolfinx.extract import (
     orientations,
 )
 from dolfinx_nn._dolfinx.functionals import Functionals
+from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._evaluate.outside import NAN
 from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._mpi.collectives import any_rank, raise_together
@@ -126,7 +128,7 @@ class Interpolation:
         if self._last[1] is None:
             return None
         if isinstance(model, Shard):
-            return model.halo.complete(model.effective())[self._last[1]]
+            return model.basis.with_ghosts(model.effective())[self._last[1]]
         return replicated(self.comm, model.effective().cpu())[self._last[1]]
 
     def functionals(self, model: Model) -> Functionals:
@@ -168,7 +170,7 @@ class Interpolation:
         with raise_together(self.comm):
             # A shard is called equally often on all ranks.
             pieces = [x] if whole else x.split(_POINTS_PER_CALL)
-            call = (lambda x: model.probe(x, "nan")()) if whole and keep else model
+            call = (lambda x: model.call(model.search(x, NAN), 0)) if whole and keep else model
             y = torch.cat([as_field(call, piece, shape) for piece in pieces])
             y = y.reshape(len(x), self._V.value_size)
             missing = ~model.covers(x).cpu() if isinstance(model, Layered) else y.isnan().any(1)
@@ -204,7 +206,9 @@ def _match(net: Network, part: Partition) -> Tensor | None:
     ):
         return None
     centres = images(ours.mesh, CELLS[ours.mesh.cell].vertices.mean(axis=0, keepdims=True))
-    cells = Network.probe(net, centres[:, 0], "nan").cells.numpy(force=True)
+    cells = Domain.locate(net.domain, centres[:, 0], NAN, torch.device("cpu")).cells.numpy(
+        force=True
+    )
     if (cells < 0).any() or not np.array_equal(
         theirs.mesh.x[theirs.mesh.nodes[cells]], ours.mesh.x[ours.mesh.nodes]
     ):

@@ -18,6 +18,7 @@ from mpi4py import MPI
 from dolfinx_nn._dolfinx.elements import basix_element
 from dolfinx_nn._dolfinx.extract import Partition, coordinate_element, extract, leaves, unpack
 from dolfinx_nn._dolfinx.report import Check, Report, merge
+from dolfinx_nn._evaluate.outside import NAN
 from dolfinx_nn._geometry.frames import build_frames
 from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._models.network import Network
@@ -98,7 +99,9 @@ def _bind(model: Any, part: Partition, solved: bool) -> tuple[Evaluate, np.ndarr
     def evaluate(points: Floats) -> np.ndarray:
         x = torch.from_numpy(points).to(parameter.device)
         if not layered:
-            y = model.probe(x, "nan").evaluate(0, model.effective() if given is None else given)
+            y = model.search(x, NAN).field(
+                model.basis, model.effective() if given is None else given, 0
+            )
         elif given is None:
             y = model.field(x)
         else:

@@ -9,12 +9,13 @@ import numpy as np
 
 from dolfinx_nn._evaluate.lanes import Reals, gather, scatter
 from dolfinx_nn._evaluate.products import multiply
+from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._jit.simd import LANES, workspace
 from dolfinx_nn._jit.threads import in_chunks, workers
 from dolfinx_nn._jit.unrolled import unrolled
-from dolfinx_nn._search.tables import Index, height, packed
+from dolfinx_nn._search.tables import height, packed
 from dolfinx_nn._space import Block, Floats, Ints
-from dolfinx_nn._symbolic.programs import MeshKind, field_program, identity_program
+from dolfinx_nn._symbolic.programs import field_program, identity_program
 
 _MOST_TABULATED = 1 << 26
 _NO_MATRIX, _NO_DOFMAP = np.empty((0, 0)), np.empty((0, 0, 0), np.int32)
@@ -49,7 +50,7 @@ def plan(block: Block, first: int, components: tuple[int, ...]) -> Plan:
     return Plan(block.element.degree, dofmap, matrix, np.array(own, np.int64).reshape(-1, 2))
 
 
-def for_reuse(index: Index, shape: MeshKind, block: Plan, cells: Ints, X: Floats) -> Plan:
+def for_reuse(geometry: Geometry, block: Plan, cells: Ints, X: Floats) -> Plan:
     """Tabulate the basis at fixed points, where reading it back is faster than computing it."""
     ncells, ncomponents, nmodes = block.dofmap.shape
     crowded = nmodes > 6 and len(cells) >= 2 * ncells
@@ -57,15 +58,14 @@ def for_reuse(index: Index, shape: MeshKind, block: Plan, cells: Ints, X: Floats
         return block
     modal = np.empty((1, 1, len(cells), 1, nmodes))
     unit = Plan(0, np.zeros((ncells, 1, 1), np.int32), _NO_MATRIX, np.zeros((1, 2), np.int64))
-    recipe = field_program, shape, block.degree, 0, True
-    _sweep(recipe, index.frames, unit, cells, X, np.ones((1, 1, 1)), modal, False)
+    recipe = field_program, geometry.kind, block.degree, 0, True
+    _sweep(recipe, geometry.inverse_jacobians, unit, cells, X, np.ones((1, 1, 1)), modal, False)
     weights = modal[0, 0, :, 0] @ block.matrix if block.matrix.size else modal[0, 0, :, 0]
     return block._replace(dofmap=block.dofmap.take(cells, axis=0), weights=weights)
 
 
 def evaluate(
-    index: Index,
-    shape: MeshKind,
+    geometry: Geometry,
     block: Plan,
     order: int,
     cells: Ints,
@@ -77,8 +77,7 @@ def evaluate(
     """Write one block's derivatives of some order into ``out``, and NaN for points with no cell.
 
     Args:
-        index: The mesh.
-        shape: Its kind.
+        geometry: The cells.
         block: The block.
         order: The order of the derivatives; 0 for values.
         cells: ``(n,)`` the points' cells.
@@ -96,14 +95,14 @@ def evaluate(
 
         _in_threads(work, len(cells), 1 << 16, coefficients, transposed)
         return
-    geometry = index.frames if shape.affine else index.maps
-    recipe = field_program, shape, block.degree, order, transposed
+    table = geometry.inverse_jacobians if geometry.kind.affine else geometry.maps
+    recipe = field_program, geometry.kind, block.degree, order, transposed
     ncells, ncomponents, nmodes = block.dofmap.shape
     if ncells == 0:
         if not transposed:
             out.fill(np.nan)
     elif len(cells) < 2 * ncells or len(cells) < 8 * LANES:
-        _sweep(recipe, geometry, block, cells, X, coefficients, out, transposed)
+        _sweep(recipe, table, block, cells, X, coefficients, out, transposed)
     else:
         # With several points in each cell, it pays to write down all cells' modal coefficients.
         batch, _, parts = coefficients.shape
@@ -113,8 +112,8 @@ def evaluate(
         everywhere = np.arange(ncells, dtype=np.int32), np.empty((ncells, 0))
         direct = Plan(0, _NO_DOFMAP, _NO_MATRIX, block.targets)
         stages = [
-            ((identity_program, nmodes), geometry, each, *everywhere, coefficients, modal),
-            (recipe, geometry, direct, cells, X, by_cell, out),
+            ((identity_program, nmodes), table, each, *everywhere, coefficients, modal),
+            (recipe, table, direct, cells, X, by_cell, out),
         ]
         for stage in stages[:: -1 if transposed else 1]:
             _sweep(*stage, transposed)

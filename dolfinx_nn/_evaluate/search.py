@@ -1,117 +1,135 @@
-"""The search as a PyTorch operator. Its results carry no derivatives, so no transform loses any."""
+"""Run the search on the chosen backend. Its results carry no derivatives, so none can be lost."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from itertools import count
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate import modes
-from dolfinx_nn._evaluate.cpu import Plan
-from dolfinx_nn._evaluate.prepared import Prepared
-from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._search.locate import locate
-from dolfinx_nn._search.tables import INSIDE, OUTSIDE, Index, Located
-from dolfinx_nn._symbolic.programs import MeshKind
+from dolfinx_nn._evaluate.backend import Backend, choose, uses_cuda_kernels
+from dolfinx_nn._evaluate.outside import MEASURED, Outside, outside_error
+from dolfinx_nn._search.index import INSIDE, OUTSIDE, Located, locate
+from dolfinx_nn._space import Floats
+from dolfinx_nn._torch import require, untraced
 
-CHOICES = ("raise", "nan", "nearest")
-_EPS = {torch.float64: 2.0**-52, torch.float32: 2.0**-23}
+if TYPE_CHECKING:
+    from dolfinx_nn._evaluate.domain import Domain
 
 
-class Site(NamedTuple):
-    """Points that have been searched for.
+class SearchResult(NamedTuple):
+    """Where some points lie.
 
     Attributes:
-        found: Where they lie, as arrays or as tensors.
-        projected: Whether any may have been moved to the nearest point of the mesh.
-        plans: The blocks of the space, if they have been prepared for values at these points.
+        located: Their cells and reference coordinates, as arrays or as tensors.
+        projected: Whether any may have been moved to the closest point of the mesh.
+        lost: Whether any may have no cell.
     """
 
-    found: Located
+    located: Located
     projected: bool
-    plans: list[Plan] | None = None
+    lost: bool
 
 
-def precision(prepared: Prepared, dtype: torch.dtype) -> float:
-    """Machine epsilon of points or of the mesh, whichever is coarser."""
-    return max(_EPS[dtype], prepared.space.mesh.eps)
+def search(domain: Domain, x: Tensor, outside: Outside) -> SearchResult:
+    """Search for ``(n, gdim)`` points.
+
+    Raises:
+        ValueError: If a point has no cell, and ``outside`` does not allow that.
+    """
+    eps, reach, raises = domain.precision(x.dtype), outside.reach, outside.raises
+    if choose(x) is Backend.CPU:
+        return _on_cpu(domain, x, eps, reach, raises)
+    if torch.compiler.is_exporting():
+        located = Located(*domain.locate_by_tensors(x, eps, reach))
+        if raises:
+            require(located.cells >= 0, "A point lies outside the mesh.")
+        return SearchResult(located, reach > 0, True)
+    found = torch.ops.dolfinx_nn.locate(x.detach(), domain.handle, domain.tdim, eps, reach, raises)
+    return SearchResult(Located(*found), reach > 0, not raises)
 
 
-def search(prepared: Prepared, x: Tensor, outside: str) -> Site:
-    """Search for ``(n, gdim)`` points, and treat those outside the mesh as ``outside`` says."""
-    eps = precision(prepared, x.dtype)
-    if modes.is_plain(x) and prepared.is_intact():
-        return _search(prepared.index, prepared.shape, x, eps, outside)
-    cell, _, degree, affine = prepared.shape
-    tables = prepared.tables()
-    found = torch.ops.dolfinx_nn.search(x.detach(), tables, cell, degree, affine, eps, outside)
-    return Site(Located(*found), outside == "nearest")
+def farthest(x: Floats, distances: Floats) -> tuple[list[float], float]:
+    """The point that an error message shows, and its distance from the mesh."""
+    worst = int(np.where(np.isfinite(x).all(axis=1), distances, np.inf).argmax())
+    return x[worst].tolist(), float(distances[worst])
 
 
-def outside_error(count: int, total: int, example: list[float], outside: str) -> ValueError:
-    """The error for ``count`` of ``total`` points that have no cell."""
-    advice = ' To allow that, convert with outside="nan" or outside="nearest".'
-    if outside == "nearest" or not np.isfinite(example).all():
-        advice = ' A point that is not finite has no nearest one; outside="nan" lets it pass.'
-    verb = "lies" if count == 1 else "lie"
-    return ValueError(
-        f"{count} of {total} points {verb} outside the mesh, such as {tuple(example)}.{advice}"
-    )
+def distances(domain: Domain, x: Floats, eps: float) -> Floats:
+    """How far points outside are from a domain's cells."""
+    scores = np.full(len(x), np.inf)
+    locate(domain.index, x, eps, np.inf, scores)
+    return np.where(scores < 0, -scores, np.inf)
 
 
-def _search(index: Index, shape: MeshKind, x: Tensor, eps: float, outside: str) -> Site:
+def _on_cpu(domain: Domain, x: Tensor, eps: float, reach: float, raises: bool) -> SearchResult:
     points = np.ascontiguousarray(x.numpy(force=True), np.float64)
-    found, unsettled = locate(index, shape, points, eps, outside == "nearest")
-    if unsettled:
-        _refuse_lost(found, points, outside)
-    return Site(found, unsettled and outside == "nearest" and bool((found.states != INSIDE).any()))
+    located, unsettled = locate(domain.index, points, eps, reach)
+    if not unsettled:
+        return SearchResult(located, False, False)
+    lost = located.states == OUTSIDE
+    if raises and lost.any():
+        raise _refusal(domain, points[lost], len(points), eps)
+    projected = reach > 0 and bool(((located.states != INSIDE) & ~lost).any())
+    return SearchResult(located, projected, bool(lost.any()))
 
 
-def _refuse_lost(found: Located, x: Any, outside: str) -> None:
-    if outside != "nan" and (lost := found.states == OUTSIDE).any():
-        raise outside_error(int(lost.sum()), len(x), x[lost][0].tolist(), outside)
+def _refusal(domain: Domain, lost: Floats, total: int, eps: float) -> ValueError:
+    some = np.ascontiguousarray(lost[:MEASURED])
+    return outside_error(len(lost), total, *farthest(some, distances(domain, some, eps)))
+
+
+# An operator takes only tensors and numbers, so it finds its domain by a number in a tensor.
+_domains: WeakValueDictionary[int, Domain] = WeakValueDictionary()
+_numbers = count()
+
+
+def register(domain: Domain) -> Tensor:
+    """The handle by which the search operator finds a domain."""
+    _domains[number := next(_numbers)] = domain
+    with untraced():
+        return torch.tensor(number, device="cpu")
+
+
+def _run(
+    x: Tensor, handle: Tensor, tdim: int, eps: float, reach: float, raises: bool
+) -> tuple[Tensor, ...]:
+    domain = _domains[int(handle)]
+    if uses_cuda_kernels(x):
+        from dolfinx_nn._evaluate import cuda
+
+        cells, X, states = cuda.locate(domain.index, x, eps, reach)
+    elif x.is_cpu:
+        return tuple(map(torch.from_numpy, _on_cpu(domain, x, eps, reach, raises).located))
+    else:
+        cells, X, states = domain.locate_by_tensors(x, eps, reach)
+    if raises and (lost := states == OUTSIDE).any():
+        raise _refusal(domain, x[lost].double().numpy(force=True), len(x), eps)
+    return cells, X, states
+
+
+def _describe(x: Tensor, handle: Tensor, tdim: int, *_: object) -> tuple[Tensor, ...]:
+    n = x.shape[0]
+    X = x.new_empty((n, tdim), dtype=torch.float64)
+    return x.new_empty(n, dtype=torch.int32), X, x.new_empty(n, dtype=torch.uint8)
+
+
+def _batched(
+    _: object, axes: tuple[int, ...], x: Tensor, *rest: object
+) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    x = x.movedim(axes[0], 0)
+    found = torch.ops.dolfinx_nn.locate(x.flatten(0, 1), *rest)
+    return tuple(part.unflatten(0, x.shape[:2]) for part in found), (0, 0, 0)
 
 
 _library = torch.library.Library("dolfinx_nn", "FRAGMENT")
 _library.define(
-    "search(Tensor x, Tensor[] tables, str cell, int degree, bool affine, float eps, str outside)"
+    "locate(Tensor x, Tensor handle, int tdim, float eps, float reach, bool raises)"
     " -> (Tensor, Tensor, Tensor)"
 )
-
-
-def _run(
-    x: Tensor, tables: list[Tensor], cell: str, degree: int, affine: bool, eps: float, outside: str
-) -> tuple[Tensor, ...]:
-    shape = MeshKind(cell, x.shape[1], degree, affine)
-    if modes.on_gpu(x):
-        found = modes.gpu().locate(tables, shape, x, eps, outside == "nearest")
-        _refuse_lost(found, x, outside)
-        return tuple(found)
-    site = _search(Index(*map(modes.as_array, tables)), shape, x, eps, outside)
-    return tuple(torch.from_numpy(array).to(x.device) for array in site.found)
-
-
-def _describe(x: Tensor, tables: list[Tensor], cell: str, *_: Any) -> tuple[Tensor, ...]:
-    n = x.shape[0]
-    X = x.new_empty((n, CELLS[cell].tdim), dtype=torch.float64)
-    return x.new_empty(n, dtype=torch.int32), X, x.new_empty(n, dtype=torch.uint8)
-
-
-def _batched(info: Any, axes: Any, x: Tensor, tables: list[Tensor], *rest: Any) -> Any:
-    x = x.expand(info.batch_size, *x.shape) if axes[0] is None else x.movedim(axes[0], 0)
-    if all(axis is None for axis in axes[1]):
-        found = torch.ops.dolfinx_nn.search(x.flatten(0, 1), tables, *rest)
-        return tuple(part.unflatten(0, x.shape[:2]) for part in found), (0, 0, 0)
-    # An ensemble of networks: each member has its own tables.
-    members = []
-    for i in range(info.batch_size):
-        own = [t if axis is None else t.select(axis, i) for t, axis in zip(tables, axes[1])]
-        members.append(torch.ops.dolfinx_nn.search(x[i], own, *rest))
-    return tuple(torch.stack(parts) for parts in zip(*members)), (0, 0, 0)
-
-
-_library.impl("search", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("dolfinx_nn::search", _describe, lib=_library)
-torch.library.register_vmap("dolfinx_nn::search", _batched, lib=_library)
+_library.impl("locate", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("dolfinx_nn::locate", _describe, lib=_library)
+torch.library.register_vmap("dolfinx_nn::locate", _batched, lib=_library)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.modes import as_array, is_plain, is_wanted
+from dolfinx_nn._torch import as_array, is_plain, is_wanted
 
 
 class Form(Protocol):

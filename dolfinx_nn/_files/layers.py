@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from dolfinx_nn._files.container import Arrays, File, checked
-from dolfinx_nn._files.networks import sizes
+from dolfinx_nn._files.container import Arrays, File, checked, sizes
 from dolfinx_nn._layers.layered import Layered, Outputs
 from dolfinx_nn._layers.modules import ConstrainedLinear, Directions, SparseLinear
 

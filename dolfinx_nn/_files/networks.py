@@ -1,153 +1,180 @@
-"""A network as a header and arrays, and back. Nothing reaches a kernel unchecked."""
+"""Meshes and networks as plain data, and back. Nothing reaches a kernel unchecked.
+
+A file has one mesh. The arrays of its networks are told apart by a prefix.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from torch import nn
 
-from dolfinx_nn._evaluate.prepared import Prepared
-from dolfinx_nn._files import parts
-from dolfinx_nn._files.container import Arrays, checked
+from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._files.container import Contents, Header, Source, checked, sizes
+from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._reference.cells import CELLS, check_degree
-from dolfinx_nn._search.locate import build_index
-from dolfinx_nn._search.tables import Hints
-from dolfinx_nn._space import MAX_ENTRIES, Block, Element, Mesh, Space
+from dolfinx_nn._search.index import Hints
+from dolfinx_nn._space import MAX_ENTRIES, Block, Element, Ints, Mesh, Space
 
-# Raise this when the meaning of the search tables changes. Those of older files are then rebuilt.
-_SEARCH = 1
+HINTS_VERSION = 1
+M = TypeVar("M", bound=Model)
+T = TypeVar("T")
 
 
-def describe(net: Network) -> dict[str, Any]:
-    """The header."""
-    space, c = net.space, net.coefficients
-    return {
-        "kind": "network",
-        "name": net.name,
-        "outside": net.outside,
-        "cell": space.mesh.cell,
-        "eps": space.mesh.eps,
-        "degrees": [element.degree for element in _elements(space)],
-        "continuous": [element.continuous for element in _elements(space)],
+def pack(net: Network) -> Contents:
+    """All of a network."""
+    return pack_domain(net.domain).join(pack_field(net))
+
+
+def unpack(reader: Reader) -> Network:
+    """The network of a file that holds one."""
+    return reader.network(reader.header)
+
+
+def pack_domain(domain: Domain) -> Contents:
+    """A mesh, and unless it is a shard's, the search tables that make loading faster."""
+    mesh, (x, nodes) = domain.mesh, domain.owned_rows()
+    header: Header = {"cell": mesh.cell, "eps": mesh.eps}
+    header |= {"degrees": [mesh.element.degree], "continuous": [mesh.element.continuous]}
+    arrays = {"element.0": mesh.element.matrix}
+    if domain.comm is None:
+        header["search"] = HINTS_VERSION
+        arrays |= {f"search.{name}": a for name, a in domain.index.hints._asdict().items()}
+    return Contents(header, arrays, {"x": x, "nodes": nodes})
+
+
+def settings(model: Model) -> Header:
+    """What :func:`apply_settings` restores."""
+    names = "name", "outside", "tolerance", "metadata"
+    return {name: getattr(model, name) for name in names}
+
+
+def apply_settings(model: M, header: Header) -> M:
+    """Give a model its name, its treatment of outside points and its metadata."""
+    model.name, model.metadata = str(header["name"]), dict(header.get("metadata", {}))
+    model.outside, model.tolerance = header["outside"], header.get("tolerance", 0.0)
+    return model
+
+
+def pack_field(net: Network, prefix: str = "") -> Contents:
+    """A network without its mesh. :meth:`Reader.network` takes the header and the prefix."""
+    space, c = net.space, net.effective()
+    elements = [space.mesh.element, *(block.element for block in space.blocks)]
+    header = settings(net) | {
+        "degrees": [element.degree for element in elements],
+        "continuous": [element.continuous for element in elements],
         "value_shape": space.value_shape,
         "components": space.components,
         "batch": tuple(c.shape[:-1]),
         "fixed": net.fixed is not None,
     }
+    values = (c.float() if c.element_size() < 4 else c).numpy(force=True)
+    by_dof = np.ascontiguousarray(values.reshape(math.prod(c.shape[:-1]), c.shape[-1]).T)
+    rows = {"coefficients": by_dof[..., None].view(by_dof.real.dtype)}
+    rows |= {f"dofmap.{i}": dofmap for i, dofmap in enumerate(net.basis.global_dofmaps(), 1)}
+    if net.fixed is not None:
+        rows["fixed"] = net.fixed.numpy(force=True)
+    arrays = {f"{prefix}element.{i}": e.matrix for i, e in enumerate(elements[1:], 1)}
+    return Contents(header, arrays, {prefix + name: array for name, array in rows.items()})
 
 
-def _elements(space: Space) -> list[Element]:
-    return [space.mesh.element, *(block.element for block in space.blocks)]
+class FieldRows(NamedTuple):
+    """The rows of a network that one process takes, in global numbers."""
+
+    space: Space
+    coefficients: np.ndarray
+    fixed: np.ndarray | None
 
 
-def elements(space: Space) -> Arrays:
-    """The arrays that all parts share."""
-    return {f"element.{i}": element.matrix for i, element in enumerate(_elements(space))}
+class Reader:
+    """Makes whole models from a file.
 
+    Attributes:
+        source: The file.
+        header: Its header.
+        modules: The user's modules that weights are to be loaded into, by the option of ``load``.
+    """
 
-def to_rows(space: Space, c: np.ndarray, fixed: np.ndarray | None) -> Arrays:
-    """The arrays that have a row for each cell, node or DOF."""
-    by_dof = np.ascontiguousarray(c.reshape(math.prod(c.shape[:-1]), c.shape[-1]).T)
-    arrays = {"x": space.mesh.x, "nodes": space.mesh.nodes}
-    arrays["coefficients"] = by_dof[..., None].view(by_dof.real.dtype)
-    arrays |= {f"dofmap.{i}": block.dofmap for i, block in enumerate(space.blocks, 1)}
-    return arrays if fixed is None else arrays | {"fixed": fixed}
+    def __init__(self, source: Source, modules: Mapping[str, nn.Module | None]) -> None:
+        self.source, self.header, self.modules = source, source.header, modules
 
+    def share(self, name: str) -> tuple[int, int]:
+        """The range of an array's rows that this process takes."""
+        if (count := self.source.shapes[name][0]) > MAX_ENTRIES:
+            raise MemoryError("The network is too large for one process. Pass comm to load.")
+        return 0, count
 
-def pack(net: Network) -> tuple[dict[str, Any], Arrays]:
-    """All of a whole network."""
-    c, index = net.effective(), net.prepared.index
-    c = c.float() if c.element_size() < 4 else c
-    fixed = None if net.fixed is None else net.fixed.numpy(force=True)
-    arrays = elements(net.space) | to_rows(net.space, c.numpy(force=True), fixed)
-    arrays |= {f"search.{name}": getattr(index, name) for name in Hints._fields}
-    return describe(net) | {"search": _SEARCH}, arrays
+    def rows(self, name: str) -> np.ndarray:
+        """This process's rows of an array that has one for each cell, node or DOF."""
+        return self.source.rows(name, *self.share(name))
 
+    def together(self, read: Callable[[], T]) -> T:
+        """Call a function that reads rows. With shards, its error is raised on all ranks."""
+        return read()
 
-def from_rows(
-    source: parts.Source, cells: Sequence[int], nodes: Sequence[int], dofs: Sequence[int]
-) -> tuple[Space, np.ndarray, np.ndarray | None]:
-    """Ranges of the cells, nodes and DOFs, in global numbers: a space, coefficients and a mask."""
-    header, (_, nnodes, ndofs) = source.header, source.totals
-    cell, found = CELLS[header["cell"]], []
-    for i, (degree, continuous) in enumerate(
-        zip(header["degrees"], header["continuous"], strict=True)
-    ):
-        check_degree(header["cell"], operator.index(degree), geometry=i == 0)
-        matrix = checked(source.main.rows(f"element.{i}"), "float64", (cell.nmodes(degree),) * 2)
-        found.append(Element(degree, matrix, bool(continuous)))
+    @cached_property
+    def domain(self) -> Domain:
+        """The mesh."""
+        mesh, hints = self._read_mesh(), None
+        if self.header.get("search") == HINTS_VERSION:
+            hints = Hints(*(self.source.rows(f"search.{name}") for name in Hints._fields))
+        return Domain(replace(mesh, nodes=mesh.nodes.astype(np.int32, copy=False)), hints)
 
-    def indices(name: str, shape: tuple[int | None, ...], bound: int) -> np.ndarray:
-        return checked(source.rows(name, parts.CELLS, *cells), "int32 int64", (None, *shape), bound)
+    def network(self, header: Header, prefix: str = "") -> Network:
+        """One network on that mesh."""
+        mesh = self.domain.mesh
+        space, c, fixed = self._read_field(mesh, header, prefix)
+        dofmaps = [block.dofmap.astype(np.int32, copy=False) for block in space.blocks]
+        basis = Basis(self.domain, space.rebuilt(mesh.x, mesh.nodes, dofmaps, space.ndofs))
+        return apply_settings(Network(basis, c, fixed=fixed), header)
 
-    x = checked(source.rows("x", parts.NODES, *nodes), "float64", (None, None))
-    mesh = Mesh(
-        header["cell"],
-        x,
-        indices("nodes", (len(found[0].matrix),), nnodes),
-        found[0],
-        float(header["eps"]),
-    )
-    blocks = tuple(
-        Block(element, indices(f"dofmap.{i}", (None, len(element.matrix)), ndofs))
-        for i, element in enumerate(found[1:], 1)
-    )
-    shape, components, batch = (
-        sizes(header[key]) for key in ("value_shape", "components", "batch")
-    )
-    c = checked(
-        source.rows("coefficients", parts.DOFS, *dofs),
-        "float32 float64",
-        (None, math.prod(batch), None),
-    )
-    stored = range(sum(block.dofmap.shape[1] for block in blocks))
-    if not (
-        cell.tdim <= mesh.gdim <= 3
-        and 0.0 < mesh.eps < 1e-6
-        and all(block.dofmap.shape[1] for block in blocks)
-        and 0 < len(stored) <= len(components) == math.prod(shape)
-        and set(components) == set(stored)
-        and c.shape[2] in (1, 2)
-    ):
-        raise ValueError("its header does not fit its arrays")
-    c = c.view(np.result_type(c, 1j)) if c.shape[2] == 2 else c
-    fixed = None
-    if header["fixed"]:
-        fixed = checked(source.rows("fixed", parts.DOFS, *dofs), "bool", (None,)).view(np.uint8) > 0
-    c = np.ascontiguousarray(c[..., 0].T).reshape(*batch, len(c))
-    return Space(mesh, blocks, ndofs, shape, components), c, fixed
+    def _read_element(self, header: Header, prefix: str, i: int) -> Element:
+        cell, degree = self.header["cell"], operator.index(header["degrees"][i])
+        check_degree(cell, degree, geometry=i == 0)
+        shape = (CELLS[cell].nmodes(degree),) * 2
+        matrix = checked(self.source.rows(f"{prefix}element.{i}"), "float64", shape)
+        return Element(degree, matrix, bool(header["continuous"][i]))
 
+    def _read_indices(self, name: str, shape: tuple[int | None, ...], target: str) -> Ints:
+        return checked(self.rows(name), "int32 int64", shape, self.source.shapes[target][0])
 
-def sizes(numbers: Sequence[int]) -> tuple[int, ...]:
-    """A header's list of counts."""
-    if not all(isinstance(n, int) and 0 <= n <= MAX_ENTRIES for n in numbers):
-        raise ValueError(f"{numbers} are no counts")
-    return tuple(numbers)
+    def _read_mesh(self) -> Mesh:
+        header, element = self.header, self._read_element(self.header, "", 0)
+        x = checked(self.rows("x"), "float64", (None, None))
+        nodes = self._read_indices("nodes", (None, len(element.matrix)), "x")
+        mesh = Mesh(header["cell"], x, nodes, element, float(header["eps"]))
+        if not (CELLS[mesh.cell].tdim <= mesh.gdim <= 3 and 0.0 < mesh.eps < 1e-6):
+            raise ValueError("its header does not fit its arrays")
+        return mesh
 
-
-def unpack(source: parts.Source) -> Network:
-    """The whole network."""
-    if max(source.totals) > MAX_ENTRIES:
-        raise MemoryError("The network is too large for one process. Use load(path, comm=comm).")
-    space, c, fixed = from_rows(source, *((0, total) for total in source.totals))
-    nodes, *dofmaps = (
-        table.astype(np.int32, copy=False)
-        for table in (space.mesh.nodes, *(block.dofmap for block in space.blocks))
-    )
-    space, hints, header = (
-        space.rebuilt(space.mesh.x, nodes, dofmaps, space.ndofs),
-        None,
-        source.header,
-    )
-    if header.get("search") == _SEARCH:
-        hints = Hints(
-            checked(source.main.rows("search.order"), "int32", (None,)),
-            checked(source.main.rows("search.grids"), "float64", (None, 10)),
-            checked(source.main.rows("search.seeds"), "int32", (None,)),
+    def _read_field(self, mesh: Mesh, header: Header, prefix: str) -> FieldRows:
+        values, blocks = f"{prefix}coefficients", []
+        for i in range(1, len(header["degrees"])):
+            element = self._read_element(header, prefix, i)
+            rows = mesh.ncells, None, len(element.matrix)
+            blocks.append(Block(element, self._read_indices(f"{prefix}dofmap.{i}", rows, values)))
+        shape, components, batch = (
+            sizes(header[k]) for k in ("value_shape", "components", "batch")
         )
-    prepared = Prepared(space, built=build_index(space.mesh, hints))
-    return Network(prepared, c, name=str(header["name"]), outside=header["outside"], fixed=fixed)
+        c = checked(self.rows(values), "float32 float64", (None, math.prod(batch), None))
+        stored = range(sum(block.dofmap.shape[1] for block in blocks))
+        if not (
+            all(block.dofmap.shape[1] for block in blocks)
+            and 0 < len(stored) <= len(components) == math.prod(shape)
+            and set(components) == set(stored)
+            and c.shape[2] in (1, 2)
+        ):
+            raise ValueError("its header does not fit its arrays")
+        c, fixed = c.view(np.result_type(c, 1j)) if c.shape[2] == 2 else c, None
+        if header["fixed"]:
+            fixed = checked(self.rows(f"{prefix}fixed"), "bool", (len(c),)).view(np.uint8) > 0
+        space = Space(mesh, tuple(blocks), self.source.shapes[values][0], shape, components)
+        return FieldRows(space, np.ascontiguousarray(c[..., 0].T).reshape(*batch, len(c)), fixed)

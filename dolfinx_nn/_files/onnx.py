@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from dolfinx_nn._files.container import replacing
+from dolfinx_nn._files.atomic import replacing
 from dolfinx_nn._layers.build import to_sequential
 from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._layers.modules import SparseLinear

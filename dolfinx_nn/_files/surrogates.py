@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch import nn
 
 from dolfinx_nn._files import networks
-from dolfinx_nn._files.container import Arrays, FileError, checked
-from dolfinx_nn._files.parts import Source
+from dolfinx_nn._files.container import Contents, FileError, checked
+from dolfinx_nn._files.networks import Reader
 from dolfinx_nn._surrogates.branch import KernelBranch
 from dolfinx_nn._surrogates.surrogate import Surrogate
 
 _DATA = ("snapshot_parameters", "snapshot_weights", "logarithmic")
 
 
-def pack(model: Surrogate) -> tuple[dict[str, Any], Arrays]:
+def pack(model: Surrogate) -> Contents:
     """The header and the arrays."""
-    header, arrays = networks.pack(model.trunk)
+    header, arrays, rows = networks.pack(model.trunk)
     state = {f"branch.{name}": tensor for name, tensor in model.branch.state_dict().items()}
     data = model.snapshot_parameters, model.snapshot_weights, model.scaling.logarithmic
     state |= dict(zip(_DATA, data))
     own = type(model.branch) is KernelBranch
     header |= {"kind": "surrogate", "error": model.leave_one_out_error}
     header["branch"] = None if own else type(model.branch).__name__
-    return header, arrays | {
-        name: t.numpy(force=True).reshape(t.shape or 1) for name, t in state.items()
-    }
+    arrays |= {name: t.numpy(force=True).reshape(t.shape or 1) for name, t in state.items()}
+    return Contents(header, arrays, rows)
 
 
-def unpack(source: Source, branch: nn.Module | None) -> Surrogate:
+def unpack(reader: Reader) -> Surrogate:
     """The surrogate. A user's own branch gets its weights loaded."""
-    file, trunk = source.main, networks.unpack(source)
+    file, trunk, branch = reader.source, networks.unpack(reader), reader.modules.get("branch")
     mu = checked(file.rows(_DATA[0]), "float32 float64", (None, None))
     weights = checked(
         file.rows(_DATA[1]), "float32 float64", (len(mu), len(trunk.coefficients) - 1)

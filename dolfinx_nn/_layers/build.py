@@ -15,7 +15,8 @@ from dolfinx_nn._layers.hats import hat_layers
 from dolfinx_nn._layers.layered import Layered, Outputs
 from dolfinx_nn._layers.modules import ConstrainedLinear, SparseLinear
 from dolfinx_nn._layers.topology import Topology
-from dolfinx_nn._models.network import Network, check_whole
+from dolfinx_nn._models.model import check_whole
+from dolfinx_nn._models.network import Network
 from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._space import Element, Floats, Ints
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dolfinx_nn._evaluate.modes import as_array, is_plain, is_wanted
 from dolfinx_nn._inputs import as_points
 from dolfinx_nn._jit.simd import LANES, aligned_zeros
 from dolfinx_nn._jit.threads import in_chunks
@@ -17,6 +16,7 @@ from dolfinx_nn._layers.facets import any_on_facet, in_turn
 from dolfinx_nn._layers.modules import POWERS, ReLU2, SparseLinear, WithIndices
 from dolfinx_nn._layers.sparse import apply_layer
 from dolfinx_nn._space import Ints
+from dolfinx_nn._torch import as_array, is_plain, is_wanted
 
 TOLERANCE = 1e-3
 """A dtype is too coarse if the bound on the relative error exceeds this."""

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from dolfinx_nn._evaluate.modes import as_array
 from dolfinx_nn._evaluate.trilinear import partial
 from dolfinx_nn._layers.sparse import add_sparse
 from dolfinx_nn._space import Floats, Ints
+from dolfinx_nn._torch import as_array
 
 
 class ReLU2(nn.Module):

@@ -1,88 +1,79 @@
-"""The module that users hold."""
+"""A finite element field as a module."""
 
 from __future__ import annotations
 
 import zlib
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dolfinx_nn._evaluate.prepared import Prepared
-from dolfinx_nn._evaluate.search import CHOICES
-from dolfinx_nn._geometry.regions import Region, whole_region
-from dolfinx_nn._inputs import as_tensor
-from dolfinx_nn._models.field import Field
+from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._evaluate.outside import Choice
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._inputs import TensorLike, as_tensor
+from dolfinx_nn._models.dirichlet import Dirichlet
+from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.probe import Probe
-from dolfinx_nn._space import Floats, Space
+from dolfinx_nn._space import Space
+from dolfinx_nn._torch import is_eager, require
 
 
-class Network(Field):
-    """A finite element field as a PyTorch module. :func:`to_torch` and :func:`load` make one.
+class Network(Model):
+    """A finite element field as a :class:`Model`. :func:`to_torch` and :func:`load` make one.
 
-    Points are float32 or float64 tensors or array-likes of shape ``(..., gdim)``, or ``(..., 3)``
-    padded with zeros. Results have the dtype of the coefficients.
+    Results have the dtype of the coefficients. Evaluation never reads the parameter's Dirichlet
+    entries, so no optimiser can move the field there.
 
     Attributes:
         coefficients: The one parameter: DOLFINx's DOF values ``(ndofs,)``, or
             ``(nfunctions, ndofs)`` for a list of Functions.
-        name: The field's name.
     """
 
-    is_shard = False
+    coefficients: nn.Parameter
 
     def __init__(
         self,
-        space: Space | Prepared,
-        coefficients: Any,
+        space: Space | Basis,
+        coefficients: TensorLike,
         *,
         name: str = "f",
-        outside: str = "raise",
-        fixed: Any = None,
+        outside: Choice = "raise",
+        tolerance: float = 0.0,
+        fixed: TensorLike | None = None,
     ) -> None:
-        super().__init__(coefficients, fixed)
-        self.name = name
-        self.prepared = space if isinstance(space, Prepared) else Prepared(space)
-        self.outside = outside
-        if self._ndofs != self.space.ndofs and not self.is_shard:
-            raise ValueError(f"The space has {self.space.ndofs} DOFs, and not {self._ndofs}.")
+        basis = space if isinstance(space, Basis) else Basis(Domain(space.mesh), space)
+        super().__init__(basis.domain, basis.space.value_shape, name, outside, tolerance)
+        values = as_tensor(coefficients).detach().cpu()
+        if values.shape[-1] != basis.size:
+            raise ValueError(f"The space has {basis.size} DOFs, and not {values.shape[-1]}.")
+        self.basis, self.coefficients = basis, nn.Parameter(values)
+        self.dirichlet = None if fixed is None else Dirichlet(as_tensor(fixed), values)
+        self.converted()
 
     @property
     def space(self) -> Space:
         """The mesh, the elements and the dofmaps, as plain arrays."""
-        return self.prepared.space
-
-    @property
-    def gdim(self) -> int:
-        """Number of coordinates of a point."""
-        return self.prepared.shape.gdim
-
-    @property
-    def value_shape(self) -> tuple[int, ...]:
-        """Shape of the field's value at one point."""
-        return self.space.value_shape
+        return self.basis.space
 
     @property
     def affine(self) -> bool:
         """Whether every cell is an affine image of the reference cell."""
-        return self.prepared.shape.affine
+        return self.domain.kind.affine
 
     @property
-    def outside(self) -> str:
-        """What a point outside the mesh gets: ``"raise"``, ``"nan"`` or ``"nearest"``. Settable."""
-        return self._outside
+    def device(self) -> torch.device:
+        """Where the coefficients are."""
+        return self.parameter("coefficients").device
 
-    @outside.setter
-    def outside(self, choice: str) -> None:
-        if choice not in CHOICES:
-            raise ValueError(f"outside must be one of {CHOICES}, not {choice!r}.")
-        old = self.prepared
-        if choice == "nearest" and not old.nearest:
-            self.prepared = Prepared(old.space, True, old.frames, (old.index, old.shape))
-        self._outside = choice
+    @property
+    def fixed(self) -> Tensor | None:
+        """``(ndofs,)`` bool: which DOFs a Dirichlet condition holds. None without any."""
+        return None if self.dirichlet is None else self.dirichlet.on(self.device)[0].clone()
 
-    def forward(self, x: Any, coefficients: Any = None) -> Tensor:
+    def forward(self, x: TensorLike, coefficients: TensorLike | None = None) -> Tensor:
         """Evaluate the field.
 
         Args:
@@ -95,128 +86,141 @@ class Network(Field):
         Raises:
             ValueError: If a point lies outside the mesh, unless ``outside`` allows it.
         """
-        return self.at(x)(coefficients)
+        return self.call(self.search(x), 0, coefficients)
 
-    def grad(self, x: Any, coefficients: Any = None) -> Tensor:
-        """``(*batch, ..., *value_shape, gdim)``: the gradient, tangential on a surface."""
-        return self.at(x).grad(coefficients)
-
-    def locate(self, x: Any) -> Tensor:
-        """``(...)`` int32: the cell of each point, or -1 outside the mesh."""
-        return self.probe(x, "nan").cells
-
-    def at(self, x: Any) -> Probe:
+    def at(self, x: TensorLike) -> NetworkProbe:
         """Search for points once, to evaluate there many times."""
-        return self.probe(x, self._outside)
+        return NetworkProbe(self, x)
 
-    def probe(self, x: Any, outside: str) -> Probe:
-        """:meth:`at`, with another choice for outside points than the network's own."""
-        return Probe(self, x, outside)
+    def evaluate(
+        self, points: Points, order: int, coefficients: TensorLike | None = None
+    ) -> Tensor:
+        """The field or its derivatives at located points."""
+        return points.field(self.basis, self.effective(coefficients), order)
 
-    def sample(
-        self,
-        n: int,
-        *,
-        per_cell: bool = False,
-        cells: Any = None,
-        facets: Any = None,
-        boundary: bool = False,
-        generator: torch.Generator | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Draw random points, uniformly by volume unless ``per_cell`` is set.
+    def effective(self, coefficients: TensorLike | None = None) -> Tensor:
+        """The coefficients, or the given ``(*batch, ndofs)`` ones, with the fixed values in place.
 
-        Args:
-            n: How many.
-            per_cell: Give each cell or facet equally many, so that small ones get their share.
-            cells: Draw in these cells only.
-            facets: Draw on these facets: ``(m, 2)`` pairs of a cell and one of its local facets,
-                as :func:`entities` gives them.
-            boundary: Draw on the whole boundary.
-            generator: The source of randomness. By default, PyTorch's global one.
-
-        Returns:
-            Float64 points ``(n, gdim)``, and weights ``(n,)`` that sum to the region's measure.
+        Raises:
+            ValueError: If the last axis is not ``ndofs`` long.
         """
-        where = "cpu" if generator is None else generator.device
-        seed = torch.randint(2**62, (), generator=generator, device=where)
-        rng = np.random.default_rng(int(seed))
-        return self._placed(self._region(cells, facets, boundary).sample(n, per_cell, rng))
-
-    def quadrature(
-        self, degree: int, *, cells: Any = None, facets: Any = None, boundary: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """Points and weights that integrate piecewise polynomials exactly on affine cells.
-
-        Args:
-            degree: Their degree; on quadrilaterals and hexahedra, along each axis.
-            cells: As for :meth:`sample`.
-            facets: As for :meth:`sample`.
-            boundary: As for :meth:`sample`.
-
-        Returns:
-            Float64 points ``(n, gdim)``, and positive weights ``(n,)``.
-        """
-        return self._placed(self._region(cells, facets, boundary).quadrature(degree))
-
-    def _region(self, cells: Any, facets: Any, boundary: bool) -> Region:
-        if (cells is not None) + (facets is not None) + boundary > 1:
-            raise ValueError("Give at most one of cells, facets and boundary.")
-        if cells is None and facets is None:
-            return whole_region(self.space.mesh, boundary)
-        given = as_tensor(facets if cells is None else cells).numpy(force=True)
-        return Region(self.space.mesh, given, on_facets=cells is None)
-
-    def _placed(self, arrays: tuple[Floats, Floats]) -> tuple[Tensor, Tensor]:
-        x, weights = (torch.from_numpy(a).to(self.coefficients.device) for a in arrays)
-        return x, weights
+        self._check_fingerprint()
+        c = own = self.parameter("coefficients")
+        if coefficients is not None:
+            c = as_tensor(coefficients).to(own.device)
+            c = c if c.is_floating_point() or c.is_complex() else c.to(own.dtype)
+        if c.ndim == 0 or c.shape[-1] != self.basis.size:
+            raise ValueError(
+                f"Coefficients must have shape (..., {self.basis.size}), not {tuple(c.shape)}."
+            )
+        return c if self.dirichlet is None else self.dirichlet.impose(c)
 
     def extra_repr(self) -> str:
         """Describe the field."""
-        mesh = self.space.mesh
+        mesh, c = self.space.mesh, self.coefficients
         elements = " x ".join(
             f"{'P' if block.element.continuous else 'DG'}{block.element.degree}"
             for block in self.space.blocks
         )
-        held = "" if self.fixed is None else f", fixed={int(self.fixed.sum())}"
+        held = "" if self.dirichlet is None else f", fixed={int(self.dirichlet.mask.sum())}"
+        tolerance = f", tolerance={self.tolerance}" if self.tolerance else ""
         return (
             f"{self.name!r}, {elements} on {mesh.ncells} {'' if self.affine else 'non-affine '}"
             f"{mesh.cell} cells in {self.gdim}D, value_shape={self.value_shape}, "
-            f"coefficients={tuple(self.coefficients.shape)} {self.coefficients.dtype}{held}, "
-            f"outside={self._outside!r}"
+            f"coefficients={tuple(c.shape)} {c.dtype}{held}, outside={self.outside!r}{tolerance}"
         )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
 
-    def get_extra_state(self) -> Tensor:
-        """A fingerprint of the space, by which ``load_state_dict`` refuses another one's state."""
-        space, checksum = self.space, 0
-        for array in (space.mesh.x, space.mesh.nodes, *(block.dofmap for block in space.blocks)):
-            checksum = zlib.crc32(array.reshape(-1).data, checksum)
-        # The last digits of an element's matrix vary between machines.
-        entries = np.concatenate([block.element.matrix.ravel() for block in space.blocks])
-        projection = np.sin(np.arange(entries.size)) @ entries / np.linalg.norm(entries)
-        return torch.tensor([checksum, sum(space.components), round(1e9 * projection)])
+    if not TYPE_CHECKING:
 
-    def set_extra_state(self, state: Tensor) -> None:
-        """Check a fingerprint."""
-        slack = torch.tensor([0, 0, 10])
-        if ((state.cpu() - self.get_extra_state()).abs() > slack).any():
+        def __getattr__(self, name: str) -> Tensor | nn.Module:
+            value = super().__getattr__(name)
+            # Weight decay shrinks the parameter's Dirichlet entries, which a reader should not see.
+            if name == "coefficients" and self.__dict__.get("dirichlet") and is_eager(value):
+                if value is self._own[0]:
+                    self.dirichlet.restore(value)
+            return value
+
+    def convert(self, change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """Let a real dtype choose a complex tensor's precision, and keep its imaginary part."""
+        if not tensor.is_complex():
+            return change(tensor)
+        parts = change(torch.view_as_real(tensor.resolve_conj()))
+        return torch.view_as_complex(parts.real.contiguous())
+
+    def converted(self) -> None:
+        """Prepare the tables for the present device, and renew the fingerprint.
+
+        The one buffer holds the bits of a checksum. An ensemble's ``functional_call`` brings each
+        member's, which shows whether its coefficients are for this mesh and Dirichlet values.
+        """
+        super().converted()
+        self.basis.on(self.device)
+        checksum = zlib.crc32(repr(self.basis.signature).encode())
+        if self.dirichlet is not None:
+            checksum ^= self.dirichlet.checksum
+            self.dirichlet.on(self.device)
+        self._bits = tuple(float(checksum >> k & 1) for k in range(32))
+        bits = torch.tensor(self._bits, device=self.device)
+        self.register_buffer("fingerprint", bits, persistent=False)
+        self._own = self.parameter("coefficients"), bits
+
+    def _check_fingerprint(self) -> None:
+        bits = self.buffer("fingerprint")
+        if bits is not self._own[1] and not torch.compiler.is_exporting():
+            require(
+                (bits - torch.tensor(self._bits, device=bits.device)).abs() < 0.5,
+                "These buffers are those of a network with another mesh, element or Dirichlet "
+                "values. An ensemble's members must share those; to_torch also takes a list.",
+            )
+
+    def write_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add the Dirichlet values, and a signature by which another space refuses the state."""
+        if self.dirichlet is not None:
+            self.dirichlet.restore(self.parameter("coefficients"))
+            state[f"{prefix}fixed"] = self.dirichlet.mask.clone()
+            state[f"{prefix}fixed_values"] = self.dirichlet.values.clone()
+        state[f"{prefix}_extra_state"] = torch.tensor(self.basis.signature)
+
+    def read_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Check the signature before anything is overwritten, and take the Dirichlet values."""
+        own = torch.tensor(self.basis.signature)
+        given = state.pop(f"{prefix}_extra_state", own).cpu()
+        if ((given - own).abs() > torch.tensor([0, 0, 10])).any():
             raise RuntimeError(
                 "The state_dict comes from another mesh, element or DOF numbering, so its "
                 "coefficients would mean another field here. To move a whole network, use save "
                 "and load; to move a field onto another space, to_function."
             )
+        c = state.get(f"{prefix}coefficients")
+        if c is None or c.shape != self.parameter("coefficients").shape:
+            return
+        mask, values = (state.pop(f"{prefix}{key}", None) for key in ("fixed", "fixed_values"))
+        if mask is not None and values is not None:
+            self.dirichlet = Dirichlet(mask, values)
+        elif self.dirichlet is not None and given is not own:
+            raise RuntimeError(
+                "The state_dict comes from a network without Dirichlet conditions, and this one "
+                "would hold some of its values fixed. Convert both with the same bcs."
+            )
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # PyTorch would check the fingerprint only after it has overwritten the coefficients.
-        self.set_extra_state(state.setdefault(f"{prefix}_extra_state", self.get_extra_state()))
-        super()._load_from_state_dict(state, prefix, *rest)
 
+class NetworkProbe(Probe):
+    """The :class:`Probe` of a :class:`Network`."""
 
-def check_whole(net: Any) -> None:
-    """Refuse anything but a network that holds all of its cells."""
-    if not isinstance(net, Network):
-        raise TypeError(f"Expected the Network from to_torch, not {type(net).__name__}.")
-    if net.is_shard:
-        raise TypeError("This takes no shard. Pass net.local() or net.gather().")
+    model: Network
+
+    def matrix(self) -> Tensor:
+        """The space's basis functions at the points, as a sparse CSR tensor.
+
+        Returns:
+            Float64, ``(npoints * entries of the value, ndofs)``. Its product with the coefficients
+            is the flattened field. A point outside the mesh has rows with NaN. On a shard, the
+            columns are the global DOFs.
+
+        Raises:
+            ValueError: If it would have more than 500 million entries.
+        """
+        return self.points.matrix(self.model.basis)

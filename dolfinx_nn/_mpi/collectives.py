@@ -6,6 +6,7 @@ More than ``2**31`` rows go through the large-count calls of MPI 4.
 
 import math
 import pickle
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -14,21 +15,23 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
+_UNNAMED = "a collective call"
+
 
 @contextmanager
-def raise_together(comm: MPI.Comm) -> Iterator[None]:
+def raise_together(comm: MPI.Comm, step: str = _UNNAMED) -> Iterator[None]:
     """Raise on all ranks what any rank raises in the block. Collective.
 
     Every rank gets the type and message of the lowest rank that failed. Unless all failed alike,
     the message names that rank. The block itself must not communicate after a line that can raise
-    on some ranks only.
+    on some ranks only. ``step`` is as for :func:`agree`.
     """
     error = None
     try:
         yield
     except Exception as caught:
         error = caught
-    if not any_rank(comm, error is not None):
+    if not agree(comm, step, error is not None)[0]:
         return
     reports = comm.allgather(None if error is None else _report(error))
     if error is not None and reports.count(reports[0]) == comm.size:
@@ -39,11 +42,30 @@ def raise_together(comm: MPI.Comm) -> Iterator[None]:
             raise kind(f"{message} (on rank {rank})") from error
 
 
+def agree(comm: MPI.Comm, step: str, *values: float) -> list[float]:
+    """Check that all ranks are at the same step, and give each value's maximum. Collective.
+
+    Every call sends the same kind of message, so ranks that are at different steps do meet.
+
+    Raises:
+        RuntimeError: If the ranks name different steps.
+    """
+    name, message = zlib.crc32(step.encode()), np.zeros(8)
+    message[: 2 + len(values)] = name, -name, *values
+    comm.Allreduce(MPI.IN_PLACE, message, MPI.MAX)
+    if message[0] + message[1]:
+        steps = comm.allgather(step)
+        places = "; ".join(f"rank {steps.index(at)} is at {at}" for at in dict.fromkeys(steps))
+        raise RuntimeError(
+            f"The ranks are out of step: {places}. All ranks must make the same calls, and each "
+            "rank's loss must use the results of the same calls, even if they hold no points."
+        )
+    return message[2 : 2 + len(values)].tolist()
+
+
 def any_rank(comm: MPI.Comm, flag: object) -> bool:
     """Whether the flag is true on some rank. Collective."""
-    flags = np.array([bool(flag)])
-    comm.Allreduce(MPI.IN_PLACE, flags, MPI.LOR)
-    return bool(flags[0])
+    return bool(agree(comm, _UNNAMED, bool(flag))[0])
 
 
 _duplicates: list[MPI.Comm] = []
@@ -81,7 +103,7 @@ def allgather_rows(comm: MPI.Comm, array: ArrayLike, root: int | None = None) ->
     Returns:
         A new array ``(sum of n, *row_shape)``. It has no rows on a rank that does not receive.
     """
-    array, counts = _agree(comm, array)
+    array, counts = _common_layout(comm, array)
     rows = sum(counts) if root in (None, comm.rank) else 0
     result = np.empty((rows, *array.shape[1:]), array.dtype)
     with _row_type(array) as row:
@@ -123,7 +145,7 @@ class Route(NamedTuple):
         return result
 
 
-def _agree(comm: MPI.Comm, array: ArrayLike) -> tuple[NDArray, list[int]]:
+def _common_layout(comm: MPI.Comm, array: ArrayLike) -> tuple[NDArray, list[int]]:
     """Return the array, contiguous and in the ranks' common layout, and each rank's length."""
     array = np.ascontiguousarray(array)
     layouts = comm.allgather((array.shape, array.dtype))

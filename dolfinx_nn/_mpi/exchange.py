@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+import zlib
 
 import numpy as np
 import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from dolfinx_nn._mpi.collectives import Route
+from dolfinx_nn._mpi.backward import exchanges
+from dolfinx_nn._mpi.collectives import Route, agree
 from dolfinx_nn._mpi.partition import Numbering
+from dolfinx_nn._torch import Context, is_plain
+
+NOT_PLAIN = (
+    "A shard works on the CPU, with ordinary autograd. For torch.func, torch.compile or a GPU, use "
+    "net.local() or net.gather()."
+)
 
 
 def send(route: Route, tensor: Tensor, axis: int = 0) -> Tensor:
@@ -20,37 +27,43 @@ def send(route: Route, tensor: Tensor, axis: int = 0) -> Tensor:
 
 class _Send(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, route: Route) -> Tensor:
-        ctx.route = route
+    def forward(ctx: Context, rows: Tensor, route: Route) -> Tensor:
+        ctx.route, ctx.ranks = route, exchanges(route.comm)
+        ctx.number = ctx.ranks.record(rows.requires_grad)
         wide = rows.float() if rows.dtype == torch.bfloat16 else rows
         return torch.from_numpy(route.send(wide.numpy(force=True))).to(rows.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Send.apply(gradient, ctx.route.reverse()), None
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Send.apply(ctx.ranks.join(ctx.number, gradient), ctx.route.reverse()), None
 
 
 def replicated(comm: MPI.Comm, tensor: Tensor) -> Tensor:
     """Mark a tensor that all ranks hold alike: each gets the sum of all ranks' gradients."""
-    return tensor if comm.size == 1 else _Replicated.apply(tensor, comm)
+    return tensor if comm.size == 1 else _Sum.apply(tensor, comm, False)
 
 
-class _Replicated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, comm: MPI.Comm) -> Tensor:
-        ctx.comm = comm
-        return tensor.view_as(tensor)
+class _Sum(torch.autograd.Function):
+    """The sum over the ranks, or the identity. Each is the other's backward pass."""
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.numpy(force=True).copy()
-        ctx.comm.Allreduce(MPI.IN_PLACE, total)
-        return torch.from_numpy(total), None
+    def forward(ctx: Context, tensor: Tensor, comm: MPI.Comm, adding: bool) -> Tensor:
+        ctx.ranks, ctx.adding = exchanges(comm), adding
+        ctx.number = ctx.ranks.record(tensor.requires_grad)
+        if not adding:
+            return tensor.view_as(tensor)
+        total = tensor.numpy(force=True).copy()
+        ctx.ranks.comm.Allreduce(MPI.IN_PLACE, total)
+        return torch.from_numpy(total)
+
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None, None]:
+        gradient = ctx.ranks.join(ctx.number, gradient)
+        return _Sum.apply(gradient, ctx.ranks.comm, not ctx.adding), None, None
 
 
 class Halo:
-    """Fetches ghost entries from their owners. Making one is collective."""
+    """Gets ghost entries from their owners. Making one is collective."""
 
     def __init__(self, comm: MPI.Comm, numbering: Numbering) -> None:
         order = np.argsort(numbering.ghosts)
@@ -63,5 +76,23 @@ class Halo:
 
     def complete(self, owned: Tensor, axis: int = -1) -> Tensor:
         """Append the ghosts along one axis. Their gradients are summed to the owners."""
+        self._check(owned, axis)
         ghosts = send(self._route, owned.index_select(axis, self._shared), axis)
         return torch.cat([owned, ghosts.index_select(axis, self._places)], axis)
+
+    def _check(self, owned: Tensor, axis: int) -> None:
+        plain, recorded = is_plain(owned), owned.requires_grad and torch.is_grad_enabled()
+        layout = zlib.crc32(f"{owned.movedim(axis, 0).shape[1:]} {owned.dtype}".encode())
+        flags = not plain, recorded, not recorded, layout, -layout
+        refused, some, not_all, *extremes = agree(self._route.comm, "an evaluation", *flags)
+        if refused:
+            raise ValueError(NOT_PLAIN)
+        if sum(extremes):
+            raise ValueError(
+                "The ranks' coefficients differ in their dtype or their leading shape."
+            )
+        if some and not_all:
+            raise RuntimeError(
+                "The coefficients require a gradient on some ranks only. Use torch.no_grad() and "
+                "requires_grad_(False) on all ranks or on none."
+            )

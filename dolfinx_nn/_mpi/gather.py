@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
-import psutil
 from mpi4py import MPI
 
+from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._evaluate.outside import Choice
 from dolfinx_nn._models.network import Network
-from dolfinx_nn._mpi.collectives import allgather_rows, raise_together
+from dolfinx_nn._mpi.collectives import agree, allgather_rows, raise_together
+from dolfinx_nn._mpi.memory import available_memory
 from dolfinx_nn._mpi.partition import Partition
 from dolfinx_nn._space import MAX_ENTRIES
 
 
-def join(comm: MPI.Comm, part: Partition, outside: str, root: int | None = None) -> Network | None:
+def join(
+    comm: MPI.Comm,
+    part: Partition,
+    outside: Choice = "raise",
+    tolerance: float = 0.0,
+    *,
+    root: int | None = None,
+    domain: Domain | None = None,
+) -> Network | None:
     """The whole network, in global order: on all ranks, or on ``root`` alone. Collective.
+
+    It shares ``domain``, which an earlier call for the same mesh made, if that is given.
 
     Raises:
         MemoryError: If it would not fit.
     """
     space, c, fixed = part.space, part.coefficients, part.fixed
+    agree(comm, f"a gather with root={root}")
     if root is not None and not 0 <= root < comm.size:
         raise ValueError(f"root must be one of the {comm.size} ranks, not {root}.")
     receives = root in (None, comm.rank)
@@ -33,7 +47,11 @@ def join(comm: MPI.Comm, part: Partition, outside: str, root: int | None = None)
         c = np.ascontiguousarray(allgather_rows(comm, c.T, root).T)
         fixed = None if fixed is None else allgather_rows(comm, fixed, root)
     with raise_together(comm):
-        return Network(space, c, name=part.name, outside=outside, fixed=fixed) if receives else None
+        if not receives:
+            return None
+        domain = domain or Domain(space.mesh)
+        basis = Basis(domain, replace(space, mesh=domain.mesh))
+        return Network(basis, c, name=part.name, outside=outside, tolerance=tolerance, fixed=fixed)
 
 
 def _check_room(comm: MPI.Comm, part: Partition, receives: bool) -> None:
@@ -58,18 +76,3 @@ def _check_room(comm: MPI.Comm, part: Partition, receives: bool) -> None:
                 f"The whole network needs about {need / 1e9:.2g} GB on each rank that gets it, and "
                 f"each has {room / 1e9:.2g} GB. {advice}"
             )
-
-
-def available_memory(sharers: int) -> float:
-    """The bytes that this process can take, if as many processes on its machine take as much."""
-    process = psutil.Process()
-    room = psutil.virtual_memory().available / sharers
-    # Containers and batch systems set their limits on a control group, or on the address space.
-    for line in Path("/proc/self/cgroup").read_text().splitlines() if psutil.LINUX else ():
-        group = Path("/sys/fs/cgroup", line.partition("::/")[2])
-        for file in (folder / "memory.max" for folder in (group, *group.parents)):
-            if file.is_file() and (limit := file.read_text().strip()).isdigit():
-                room = min(room, int(limit) / sharers - process.memory_info().rss)
-    if psutil.LINUX and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        room = min(room, int(limit) - process.memory_info().vms)
-    return max(room, 0.0)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Any, NoReturn
+from typing import Literal, overload
 
 import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from dolfinx_nn._geometry.regions import Region
-from dolfinx_nn._inputs import as_tensor
+from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._evaluate.outside import Choice
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._inputs import TensorLike
 from dolfinx_nn._models.network import Network
-from dolfinx_nn._mpi.collectives import raise_together, shared_duplicate
-from dolfinx_nn._mpi.exchange import Halo
+from dolfinx_nn._mpi.collectives import raise_together
+from dolfinx_nn._mpi.domain import ShardBasis, ShardDomain
 from dolfinx_nn._mpi.gather import join
 from dolfinx_nn._mpi.partition import Partition
-from dolfinx_nn._mpi.probe import ShardProbe
-from dolfinx_nn._mpi.routing import Router
+from dolfinx_nn._mpi.training import mark_as_spread
 
 
 class Shard(Network):
@@ -32,88 +33,86 @@ class Shard(Network):
         comm: The ranks.
     """
 
-    is_shard = True
+    domain: ShardDomain
+    basis: ShardBasis
 
-    def __init__(self, comm: MPI.Comm, part: Partition, outside: str) -> None:
+    def __init__(
+        self,
+        comm: MPI.Comm,
+        part: Partition,
+        outside: Choice = "raise",
+        tolerance: float = 0.0,
+        domain: ShardDomain | None = None,
+    ) -> None:
+        domain = domain or ShardDomain(comm, part.space.mesh, part.cells, part.nodes)
+        basis, c = ShardBasis(domain, part.space, part.dofs), part.coefficients
         with raise_together(comm):
-            options = {"name": part.name, "outside": outside, "fixed": part.fixed}
-            super().__init__(part.space, part.coefficients, **options)  # type: ignore[arg-type]
-        self.comm = shared_duplicate(comm)
-        self.cells, self.nodes, self.dofs = part.cells, part.nodes, part.dofs
-        self.halo, self.router = Halo(self.comm, part.dofs), Router(self.comm, self.prepared)
+            super().__init__(
+                basis, c, name=part.name, outside=outside, tolerance=tolerance, fixed=part.fixed
+            )
 
-    def probe(self, x: Any, outside: str) -> ShardProbe:
-        """:meth:`at`, with another choice for outside points. Collective."""
-        return ShardProbe(self, x, outside)
+    @property
+    def comm(self) -> MPI.Comm:
+        """The ranks."""
+        return self.domain.comm
+
+    def evaluate(
+        self, points: Points, order: int, coefficients: TensorLike | None = None
+    ) -> Tensor:
+        """The field or its derivatives at located points. Collective."""
+        with raise_together(self.comm, f"an evaluation of order {order}"):
+            c = self.effective(coefficients)
+        return points.field(self.basis, c, order)
+
+    def effective(self, coefficients: TensorLike | None = None) -> Tensor:
+        """This rank's coefficients, or the given ones, with the fixed values in place."""
+        for tensor in (self.parameter("coefficients"), coefficients):
+            if isinstance(tensor, Tensor):
+                mark_as_spread(tensor, self.basis.ranks)
+        return super().effective(coefficients)
 
     @torch.no_grad()
-    def local(self) -> Network:
+    def local(self, domain: Domain | None = None) -> Network:
         """A copy of this rank's cells, as an ordinary network.
 
-        The call is collective, since it fetches the current ghost values. Using its result is not.
-        """
-        c = self.halo.complete(self.effective())
-        fixed = None if self.fixed is None else self.halo.complete(self.fixed)
-        name = f"{self.name} (part {self.comm.rank} of {self.comm.size})"
-        return Network(
-            copy.deepcopy(self.prepared), c, name=name, outside=self.outside, fixed=fixed
-        )
+        The call is collective, since it gets the current ghost values. Using its result is not.
 
-    def gather(self, root: int | None = None) -> Network | None:
+        Args:
+            domain: That of another result of this method on the same mesh, to share it.
+        """
+        domain = domain or Domain(self.space.mesh, self.domain.index.hints)
+        net = Network(
+            Basis(domain, self.space),
+            self.basis.with_ghosts(self.effective()),
+            name=f"{self.name} (part {self.comm.rank} of {self.comm.size})",
+            fixed=None if self.fixed is None else self.basis.with_ghosts(self.fixed),
+        )
+        return net.adopt_settings(self)
+
+    @overload
+    def gather(self, root: Literal[None] = None, domain: Domain | None = None) -> Network: ...
+    @overload
+    def gather(self, root: int, domain: Domain | None = None) -> Network | None: ...
+    def gather(self, root: int | None = None, domain: Domain | None = None) -> Network | None:
         """A copy of the whole network: on all ranks, or on ``root`` and None elsewhere. Collective.
+
+        Args:
+            root: The one rank that gets it.
+            domain: That of another result of this method on the same mesh, to share it.
 
         Raises:
             MemoryError: If it would not fit.
         """
-        return join(self.comm, self.partition(), self.outside, root)
+        net = join(self.comm, self.partition(), root=root, domain=domain)
+        return None if net is None else net.adopt_settings(self)
 
     def partition(self) -> Partition:
         """A copy of this rank's present state, as plain arrays."""
         c = self.effective().numpy(force=True).copy()
         fixed = None if self.fixed is None else self.fixed.numpy(force=True)
-        return Partition(self.space, c, fixed, self.name, self.cells, self.nodes, self.dofs)
-
-    def sample(self, n: int, **options: Any) -> tuple[Tensor, Tensor]:
-        """:meth:`Network.sample` in this rank's part. A rank without any gets no points."""
-        region = self._region(*(options.get(k) for k in ("cells", "facets", "boundary")))
-        return super().sample(n if len(region) else 0, **options)
-
-    def _region(self, cells: Any, facets: Any, boundary: Any) -> Region:
-        if boundary:
-            raise ValueError(
-                "A shard cannot tell the boundary from the borders of its part. Pass "
-                "facets=dolfinx_nn.entities(msh, tdim - 1, exterior_facet_indices(msh.topology))."
-            )
-        return super()._region(self._own(cells), self._own(facets), False)
-
-    def _own(self, members: Any) -> Any:
-        """Keep this rank's cells or facets, and number them locally."""
-        if members is None:
-            return None
-        members = as_tensor(members).numpy(force=True).copy()
-        cells = members[:, 0] if members.ndim == 2 else members
-        valid = (cells >= 0) & (cells < self.cells.total)
-        cells -= self.cells.first * valid
-        # What is no cell at all stays, and is refused.
-        return members[~valid | ((cells >= 0) & (cells < self.cells.owned))]
+        numberings = self.domain.cells, self.domain.nodes, self.basis.dofs
+        return Partition(self.space, c, fixed, self.name, *numberings)
 
     def extra_repr(self) -> str:
         """Describe this rank's part."""
         return f"rank {self.comm.rank} of {self.comm.size}, {super().extra_repr()}"
-
-    def get_extra_state(self) -> Tensor:
-        """A fingerprint that neither a whole network nor another rank's shard has."""
-        place = torch.tensor([(self.comm.size << 20) + self.comm.rank << 32, 0, 0])
-        return super().get_extra_state() + place
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(
-            "A shard is one part of a network, and cannot be pickled. Use dolfinx_nn.save on all "
-            "ranks, or pickle net.gather()."
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
-        memo.update({id(shared): shared for shared in (self.comm, self.halo, self.router)})
-        other = object.__new__(Shard)
-        other.__setstate__(copy.deepcopy(self.__dict__, memo))
-        return other

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from dolfinx_nn._inputs import require
+from dolfinx_nn._torch import require
 
 
 class Scaling(nn.Module):

@@ -11,7 +11,8 @@ from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from dolfinx_nn._inputs import as_points
-from dolfinx_nn._models.network import Network, check_whole
+from dolfinx_nn._models.model import check_whole
+from dolfinx_nn._models.network import Network
 from dolfinx_nn._space import Floats, Space
 from dolfinx_nn._surrogates.models import as_field
 from dolfinx_nn._symbolic.tabulate import images, node_points
@@ -63,7 +64,11 @@ class Corrected(nn.Module):
         else:
             start = as_field(self.start, flat, shape)
         change = (as_field(self.model, flat, shape) - start).reshape(points.shape[:-1] + shape)
-        return probe() + probe.evaluate(0, self.envelope) * change
+        return (
+            probe()
+            + probe.points.finish(probe.points.field(self.net.basis, self.envelope, 0), shape, 0)
+            * change
+        )
 
 
 def _envelope(space: Space, fixed: np.ndarray) -> Floats:

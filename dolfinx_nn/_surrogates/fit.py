@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import trange
 
-from dolfinx_nn._models.network import Network, check_whole
+from dolfinx_nn._models.model import check_whole
+from dolfinx_nn._models.network import Network
 from dolfinx_nn._surrogates.models import as_field
 
 

@@ -35,5 +35,5 @@ def _for(model: Model, x: Tensor) -> Tensor:
     if parameter is None:
         return x
     assert isinstance(model, nn.Module)
-    exact = any(hasattr(module, "prepared") for module in model.modules())
+    exact = any(hasattr(module, "domain") for module in model.modules())
     return x.to(parameter.device, x.dtype if exact else parameter.dtype.to_real())

@@ -105,7 +105,11 @@ class Surrogate(nn.Module):
         probe, points = self.trunk.at(x), as_tensor(x).shape[:-1].numel()
         # Combine first or evaluate first, whichever is less work.
         if len(mu) <= self.rank and len(mu) * self.trunk.space.ndofs < 16 * points:
-            return probe.evaluate(0, self.coefficients(mu))
+            return probe.points.finish(
+                probe.points.field(self.trunk.basis, self.coefficients(mu), 0),
+                self.trunk.value_shape,
+                0,
+            )
         return self._combine(mu, probe())
 
     def at(self, x: Any) -> Callable[[Any], Tensor]:

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,8 +65,12 @@ def test_outside_points(u):
     count = COMM.allreduce(int(((x < 0) | (x > 1)).any(1).sum()))
     with pytest.raises(ValueError, match=f"{count} of {COMM.allreduce(len(x))} points lie outside"):
         dnn.to_torch(u, gather=False)(x)
-    for outside in ("nan", "nearest"):
+    with pytest.raises(ValueError, match="3e-07 away. Set tolerance"):
+        dnn.to_torch(u, gather=False)([[0.4, -3e-7 * (COMM.rank == 1)]])
+    for outside, tolerance in (("nan", 0), ("nearest", 0), ("nan", 0.2), (7.0, 0.2)):
         net, whole = (dnn.to_torch(u, outside=outside, gather=g) for g in (False, True))
+        net.tolerance = whole.tolerance = tolerance
+        assert torch.equal(net.bounds, whole.bounds)
         x.requires_grad_()
         results = [(y := f(x), *torch.autograd.grad(y.sum(), x)) for f in (net, whole)]
         torch.testing.assert_close(*results, equal_nan=True, rtol=0, atol=1e-11)
@@ -175,26 +180,44 @@ def test_files_load_on_any_number_of_ranks(n, shared_path):
     assert torch.equal(dnn.load(shared_path / "parts.st", comm=COMM).coefficients, net.coefficients)
 
 
-def test_missing_shards_and_failed_saves(u, shared_path, monkeypatch):
-    net, path = dnn.to_torch(u, gather=False), shared_path / "u.st"
-    for _ in range(2):
-        dnn.save(net, path)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        if COMM.rank == 1:
-            patch.setattr("os.fsync", problems.full_disk)
-        dnn.save(copy.deepcopy(net).float(), path)
+def test_failed_saves_and_copied_checkpoints(u, shared_path, monkeypatch):
+    net, last, best = dnn.to_torch(u, gather=False), shared_path / "la:st", shared_path / "best"
+    net.outside, net.tolerance, net.metadata = -1, 1e-3, {"units": "K"}
+    dnn.save(net, last)
+    if COMM.rank == 0:
+        shutil.copy(last, best)
+    net.coefficients.data *= 2
+    dnn.save(net, last)
+    for rank, name in ((0, "os.fsync"), (1, "dolfinx_nn._mpi.files._write_rows")):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+            if COMM.rank == rank:
+                patch.setattr(name, lambda *_: problems.full_disk(0))
+            dnn.save(copy.deepcopy(net).float(), last)
     COMM.barrier()
-    (folder,) = shared_path.glob("*.parts-*")
-    assert dnn.load(path).coefficients.dtype == torch.float64
-    with pytest.raises(ValueError, match="one shard of a network"):
-        dnn.load(folder / "00000.safetensors")
+    assert sorted(shared_path.iterdir()) == [best, last]
+    assert torch.equal(dnn.load(last, comm=COMM).coefficients, net.coefficients)
+    loaded = dnn.load(best, comm=COMM)
+    assert dnn.verify(loaded, u).ok
+    assert (loaded.outside, loaded.tolerance, loaded.metadata) == (-1, 1e-3, {"units": "K"})
     COMM.barrier()
     if COMM.rank == 0:
-        shutil.move(folder / "00001.safetensors", shared_path)
+        data = best.read_bytes()
+        best.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
     COMM.barrier()
     for comm in (None, COMM):
-        with pytest.raises(ValueError, match="Shard 1 .* is missing"):
-            dnn.load(path, comm=comm)
+        with pytest.raises(ValueError, match="checksum"):
+            dnn.load(best, comm=comm)
+
+
+def test_shards_of_version_1(shared_path):
+    fixtures, x = Path(__file__).parents[1] / "fixtures", own_points(2)
+    net = dnn.load(fixtures / "shards-1.safetensors", comm=COMM)
+    assert distance(net(x), x[:, 0] ** 3 - 2 * x[:, 0] * x[:, 1]) < 1e-13
+    if COMM.rank == 0:
+        shutil.copy(fixtures / "shards-1.safetensors", shared_path)
+    COMM.barrier()
+    with pytest.raises(ValueError, match="Shard 0 .* is missing"):
+        dnn.load(shared_path / "shards-1.safetensors", comm=COMM)
 
 
 def test_to_function(u):

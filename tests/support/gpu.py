@@ -9,14 +9,14 @@ import torch
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
-from dolfinx_nn._evaluate import cuda, modes
+from dolfinx_nn._evaluate import backend, cuda, search
 from support import fields, meshes, oracle
 from support.fields import distance
 
 
 def pretend():
     """Send the CPU's tensors to the CUDA kernels."""
-    modes.on_gpu = lambda tensor: True
+    backend.uses_cuda_kernels = search.uses_cuda_kernels = lambda tensor: True
     cuda.view = lambda tensor: tensor.detach().numpy()
     cuda.stream = lambda device: 0
 

@@ -1,0 +1,138 @@
+"""Evaluation by the compiled kernels, with derivatives of any order.
+
+There are two operations, and the derivatives of each are made of both:
+
+- :func:`derivatives` takes ``(n, gdim)`` float64 points and ``(batch, ndofs, parts)``
+  coefficients, where a complex number has two parts, to float64 results
+  ``(batch, parts, n, entries of the value, partial derivatives)``;
+- :func:`transposed` takes the points and weights for such results back to coefficients.
+
+Where the kernels do not apply, both hand over to :mod:`dolfinx_nn._evaluate.tensor`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dolfinx_nn._evaluate import tensor
+from dolfinx_nn._evaluate.backend import Backend, choose
+from dolfinx_nn._evaluate.chain import contract
+from dolfinx_nn._evaluate.cpu import evaluate
+from dolfinx_nn._evaluate.task import Task
+from dolfinx_nn._symbolic.programs import partials
+from dolfinx_nn._torch import Context, as_array, is_plain, is_wanted, version
+
+
+def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
+    """The field's partial derivatives of one order."""
+    backend = _backend(task, x, c)
+    if backend is not Backend.CPU and backend is not Backend.CUDA:
+        return tensor.derivatives(task, x, c)
+    if torch.is_grad_enabled() and (x.requires_grad or c.requires_grad):
+        return _Derivatives.apply(x, c, (task, backend))
+    return _run(task, backend, c)
+
+
+def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
+    """The transpose of :func:`derivatives` as a map of the coefficients."""
+    if _backend(task, x, weights) is not Backend.CPU:
+        return tensor.transposed(task, x, weights)
+    return _Transposed.apply(x, weights, task)
+
+
+def _backend(task: Task, x: Tensor, other: Tensor) -> Backend:
+    backend = choose(x, other)
+    if task.basis.domain.differentiable and backend is not Backend.TENSOR:
+        return Backend.TRACED
+    # The kernels do not differentiate the projection onto the mesh.
+    if task.result.projected and backend is not Backend.TENSOR:
+        in_x = task.order > 0 or (x.requires_grad and torch.is_grad_enabled())
+        return Backend.TRACED if in_x or backend is Backend.TRANSFORMED else backend
+    return backend
+
+
+def _on_cpu(task: Task, c: np.ndarray, out: np.ndarray, transpose: bool) -> None:
+    cells, X, _ = task.result.located
+    cells, X, geometry = np.asarray(cells), np.asarray(X), task.basis.domain.geometry
+    for plan in task.tabulated or task.basis.plans:
+        evaluate(geometry, plan, task.order, cells, X, c, out, transpose)
+
+
+def _run(task: Task, backend: Backend, c: Tensor) -> Tensor:
+    basis, (cells, X, _), kind = task.basis, task.result.located, task.basis.domain.kind
+    count = len(partials(kind.gdim, task.order))
+    shape = c.shape[0], c.shape[2], len(cells), len(basis.space.components), count
+    if backend is Backend.CPU:
+        _on_cpu(task, as_array(c), out := np.empty(shape), False)
+        return torch.from_numpy(out)
+    from dolfinx_nn._evaluate import cuda
+
+    results, domain, device = c.new_empty(shape, dtype=torch.float64), basis.domain, c.device
+    table = domain.frames(device).inverse_jacobians if kind.affine else domain.maps(device).table
+    for plan in basis.on(device):
+        cuda.evaluate(table, kind, plan, task.order, cells, X, c, results)
+    return results
+
+
+def _keep(ctx: Context, x: Tensor, other: Tensor, task: Task) -> None:
+    """Keep what a backward pass needs.
+
+    The tensors are not saved in PyTorch's way, which would free them after one pass: the next
+    derivatives are computed once, and shared by all passes, such as those of a Laplacian.
+    """
+    # The maps are linear in the other tensor, so it matters only for derivatives in x.
+    ctx.task, ctx.x, ctx.following = task, x, None
+    ctx.other, ctx.version = (other, version(other)) if x.requires_grad else (None, 0)
+
+
+def _kept(ctx: Context) -> Tensor:
+    """The other tensor of :func:`_keep`, if it is unchanged."""
+    if version(ctx.other) != ctx.version:
+        raise RuntimeError(
+            "The coefficients were modified by an inplace operation, such as an optimiser's "
+            "step, between the evaluation and its backward pass."
+        )
+    return ctx.other
+
+
+class _Derivatives(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, c: Tensor, job: tuple[Task, Backend]) -> Tensor:
+        _keep(ctx, x, c, job[0])
+        return _run(*job, c)
+
+    @staticmethod
+    def backward(ctx: Context, weights: Tensor) -> tuple[Tensor | None, ...]:
+        task, by_x, by_c = ctx.task, None, None
+        if is_wanted(ctx, 0):
+            c, following = _kept(ctx), ctx.following
+            if following is None:
+                following = derivatives(task.next_order(), ctx.x, c)
+                ctx.following = following if torch.is_grad_enabled() and is_plain() else None
+            by_x = contract(weights, following, ctx.x.shape[1], task.order)
+        if is_wanted(ctx, 1):
+            by_c = transposed(task, ctx.x, weights)
+        return by_x, by_c, None
+
+
+class _Transposed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, weights: Tensor, task: Task) -> Tensor:
+        _keep(ctx, x, weights, task)
+        total = np.zeros((weights.shape[0], task.basis.space.ndofs, weights.shape[1]))
+        _on_cpu(task, total, as_array(weights), True)
+        return torch.from_numpy(total)
+
+    @staticmethod
+    def backward(ctx: Context, c: Tensor) -> tuple[Tensor | None, ...]:
+        task, by_x, by_weights = ctx.task, None, None
+        if is_wanted(ctx, 0):
+            following = derivatives(task.next_order(), ctx.x, c)
+            by_x = contract(_kept(ctx), following, ctx.x.shape[1], task.order)
+        if is_wanted(ctx, 1):
+            # The sum does not depend on the weights of points that have no cell.
+            lost = torch.as_tensor(task.result.located.cells) < 0
+            by_weights = torch.where(lost[:, None, None], 0.0, derivatives(task, ctx.x, c))
+        return by_x, by_weights, None

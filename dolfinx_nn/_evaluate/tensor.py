@@ -1,0 +1,162 @@
+"""Evaluation by tensor arithmetic, which is right under every transform and on every device.
+
+Shapes are those of :mod:`dolfinx_nn._evaluate.autograd`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dolfinx_nn._evaluate.basis import DevicePlan
+from dolfinx_nn._evaluate.task import Task
+from dolfinx_nn._search.index import INSIDE
+from dolfinx_nn._symbolic.interpreter import Program, interpret
+from dolfinx_nn._symbolic.programs import field_program, partials
+from dolfinx_nn._torch import transform_depth
+
+
+class ReferencePoints:
+    """The reference coordinates of located points, as differentiable functions of ``x``.
+
+    Attributes:
+        cells: ``(n,)`` int64, with 0 for a point that has none.
+        lost: ``(n,)`` which points have none.
+        nan_if_lost: ``(n,)`` NaN for those and 0 for the others, as is each of its derivatives.
+        inputs: The inputs of a field program, each ``(n,)``.
+    """
+
+    def __init__(self, task: Task, x: Tensor) -> None:
+        cells, X, states = (torch.as_tensor(a, device=x.device) for a in task.result.located)
+        self.task, domain, order = task, task.basis.domain, task.order
+        self.lost, self.cells = cells < 0, cells.clamp(min=0).long()
+        shift, lost, frames = x - x.detach(), self.lost[:, None], domain.frames(x.device)
+        self.nan_if_lost = shift.sum(1).exp() * torch.where(self.lost, math.nan, 0.0)
+        start = torch.where(lost, 0.25, X)
+        target = torch.where(lost, 0.0, x - self.rows(frames.origins))
+        bent: list[Tensor] = []
+        if domain.kind.affine:
+            K = self.rows(frames.inverse_jacobians)
+            shift = torch.where(lost, 0.0, shift)
+            X = start + (K.reshape(-1, domain.tdim, x.shape[1]) * shift[:, None]).sum(2)
+        else:
+            maps = domain.maps(x.device)
+            X, K, bent = self._follow(maps.newton, maps.table, start, target, [])
+        if task.result.projected:
+            maps, far = domain.maps(x.device, projected=True), (states != INSIDE) & ~self.lost
+            assert maps.projected_newton is not None
+            projector = maps.projectors[torch.where(far, states, 0).long()].flatten(1).unbind(1)
+            moved = self._follow(maps.projected_newton, maps.table, start, target, projector)
+            X, K = torch.where(far[:, None], moved[0], X), torch.where(far[:, None], moved[1], K)
+        geometry = [] if order == 0 else (bent if order > 1 and bent else K.unbind(1))
+        self.inputs = [*X.unbind(1), *geometry]
+
+    def rows(self, table: Tensor) -> Tensor:
+        """Each point's row of a table of cells."""
+        if table.shape[0] == 0:
+            table = table.new_zeros((1, *table.shape[1:]))
+        return table[self.cells]
+
+    def program(self, block: int, transposed: bool) -> Program:
+        """The field program that takes :attr:`inputs`."""
+        basis, order = self.task.basis, self.task.order
+        if order < 2 and not transposed:
+            return basis.programs[block][order]
+        kind = basis.domain.kind
+        kind = kind if order > 1 else kind._replace(degree=1, affine=True)
+        return field_program(kind, basis.plans[block].degree, order, transposed)
+
+    def _follow(
+        self, newton: Program, table: Tensor, X: Tensor, target: Tensor, projector: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Give the solution ``X`` its derivatives, by Newton steps that leave its value alone.
+
+        Each step doubles the number of orders that are right.
+
+        Returns:
+            ``X``, its derivative ``(n, tdim * gdim)``, and the inputs that describe a bent cell.
+        """
+        domain, order, maps = self.task.basis.domain, self.task.order, self.rows(table)
+        tdim, gdim = domain.tdim, domain.kind.gdim
+        given = [*(target * maps[:, :1]).unbind(1), *maps.unbind(1), *projector]
+        steps = 1 if domain.kind.affine else max(3, (transform_depth() + order).bit_length())
+        for _ in range(steps):
+            step = torch.stack(interpret(newton, [*X.unbind(1), *given])[:tdim], 1)
+            X = X + (step - step.detach())
+        if order == 0:
+            return X, X[:, :1], []
+        results = interpret(newton, [*X.unbind(1), *given])
+        K = torch.stack(results[-tdim * gdim :], 1) * maps[:, :1]
+        offset = results[tdim : tdim + gdim] if tdim < gdim else []
+        return X, K, [*maps.unbind(1), *offset]
+
+
+def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
+    """The field's partial derivatives of one order."""
+    if task.order > 1 and task.result.projected:
+        return _by_forward_mode(task, x, c)
+    points = ReferencePoints(task, x)
+    inputs = [column[:, None] for column in points.inputs]
+    if c.shape[1] == 0:
+        c = torch.nn.functional.pad(c, (0, 0, 0, 1))
+    blocks = []
+    for i, plan in enumerate(task.basis.on(x.device)):
+        values = c.transpose(1, 2)[:, :, points.rows(plan.dofmap).long()].double()
+        modal = (values @ plan.matrix.T if plan.matrix.numel() else values).unbind(4)
+        results = interpret(points.program(i, False), [*inputs, *modal])
+        # A derivative that vanishes identically still depends on the coefficients, for autograd.
+        blocks.append(torch.stack([result + 0.0 * modal[0] for result in results], 4))
+    stored = torch.cat(blocks, 3).unbind(3)
+    y = torch.stack([stored[component] for component in task.basis.space.components], 3)
+    return torch.where(points.lost[:, None, None], 0.0, y) + points.nan_if_lost[:, None, None]
+
+
+def _by_forward_mode(task: Task, x: Tensor, c: Tensor) -> Tensor:
+    """Higher derivatives outside the mesh, where the field programs lack the projection's."""
+    gdim, lower = x.shape[1], Task(task.basis, task.result, task.order - 1)
+    along = [
+        torch.func.jvp(lambda x: derivatives(lower, x, c), (x,), (axis.expand_as(x),))[1]
+        for axis in torch.eye(gdim, dtype=x.dtype, device=x.device)
+    ]
+    known = partials(gdim, lower.order)
+    wanted = partials(gdim, task.order)
+    return torch.stack([along[axes[-1]][..., known.index(axes[:-1])] for axes in wanted], -1)
+
+
+def _basis(points: ReferencePoints, block: int, plan: DevicePlan, weights: list[Tensor]) -> Tensor:
+    """``(..., n, DOFs per cell)``: sums of the partial derivatives of one block's basis functions.
+
+    ``weights`` has one ``(..., n)`` for each partial derivative.
+    """
+    results = interpret(points.program(block, True), [*points.inputs, *weights])
+    modal = torch.stack([result + 0.0 * weights[0] for result in results], -1)
+    return modal @ plan.matrix if plan.matrix.numel() else modal
+
+
+def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
+    """The transpose of :func:`derivatives` as a map of the coefficients."""
+    points, basis, (batch, parts) = ReferencePoints(task, x), task.basis, weights.shape[:2]
+    weights = torch.where(points.lost[:, None, None], 0.0, weights).permute(3, 4, 0, 1, 2)
+    total = x.new_zeros((batch, parts, max(basis.space.ndofs, 1)))
+    for i, plan in enumerate(basis.on(x.device)):
+        dofs = points.rows(plan.dofmap).long()
+        for entry, component in basis.plans[i].targets.tolist():
+            sums = _basis(points, i, plan, list(weights[entry].unbind(0)))
+            sums = sums.reshape(batch, parts, dofs[:, 0].numel())
+            total = total.index_add(2, dofs[:, component].reshape(-1), sums)
+    return total.narrow(2, 0, basis.space.ndofs).transpose(1, 2)
+
+
+def basis_rows(task: Task, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's DOFs and their basis functions' values, for all entries of the value in turn."""
+    points, rows = ReferencePoints(task, x), {}
+    for i, plan in enumerate(task.basis.on(x.device)):
+        values = _basis(points, i, plan, [torch.ones_like(points.nan_if_lost)])
+        values, dofs = values + points.nan_if_lost[:, None], points.rows(plan.dofmap).long()
+        for entry, stored in task.basis.plans[i].targets.tolist():
+            rows[entry] = dofs[:, stored], values
+    columns, entries = zip(*(rows[entry] for entry in sorted(rows)))
+    return torch.cat(columns, 1), torch.cat(entries, 1)

@@ -1,0 +1,50 @@
+"""The kinds of model that a file can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from dolfinx_nn._files import layers, networks, surrogates
+from dolfinx_nn._files.container import Contents
+from dolfinx_nn._files.networks import Reader
+from dolfinx_nn._layers.layered import Layered
+from dolfinx_nn._models.network import Network
+from dolfinx_nn._surrogates.surrogate import Surrogate
+
+
+class Kind(NamedTuple):
+    """A class, and the functions that turn it into plain data and back."""
+
+    model: type[nn.Module]
+    pack: Callable[[Any], Contents]
+    unpack: Callable[[Reader], nn.Module]
+
+
+KINDS = {
+    "network": Kind(Network, networks.pack, networks.unpack),
+    "layered": Kind(
+        Layered, lambda m: Contents(*layers.pack(m)), lambda r: layers.unpack(r.source)
+    ),
+    "surrogate": Kind(Surrogate, surrogates.pack, surrogates.unpack),
+}
+
+
+def pack(model: nn.Module) -> Contents:
+    """Any model as plain data."""
+    for name, kind in KINDS.items():
+        if isinstance(model, kind.model):
+            return kind.pack(model).join(Contents({"kind": name}, {}))
+    raise TypeError(
+        f"Expected a model of dolfinx_nn, not {type(model).__name__}. Other modules are saved by "
+        "their state_dict."
+    )
+
+
+def unpack(reader: Reader) -> nn.Module:
+    """The model of a file."""
+    if (name := reader.header["kind"]) not in KINDS:
+        raise ValueError(f"{name!r} is no kind of model")
+    return KINDS[name].unpack(reader)

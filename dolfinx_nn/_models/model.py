@@ -1,0 +1,207 @@
+"""What all models have in common."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._evaluate.outside import NAN, Choice, Outside, checked_outside
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._geometry.regions import Region
+from dolfinx_nn._inputs import TensorLike
+from dolfinx_nn._models.probe import Probe
+from dolfinx_nn._space import Floats
+from dolfinx_nn._torch import Module
+
+
+class Model(Module):
+    """A function on a mesh, as a PyTorch module.
+
+    Points are float32 or float64 tensors or array-likes of shape ``(..., gdim)``, or ``(..., 3)``
+    padded with zeros. Some models take further arguments, such as a time. On a shard, every call
+    that takes points is collective.
+
+    Attributes:
+        name: The field's name.
+        value_shape: Shape of its value at one point.
+        metadata: Your own text about it, such as its units. Files keep it.
+    """
+
+    arguments: ClassVar[tuple[str, ...]] = ()
+    """What a call needs besides the points, such as ``"t"``."""
+
+    def __init__(
+        self,
+        domain: Domain,
+        value_shape: tuple[int, ...],
+        name: str = "f",
+        outside: Choice = "raise",
+        tolerance: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.domain, self.value_shape, self.name = domain, value_shape, name
+        self.metadata: dict[str, str] = {}
+        self.policy = checked_outside(outside, tolerance)
+        domain.prepare(torch.device("cpu"), self.policy)
+
+    def evaluate(self, points: Points, order: int, *args: Any, **kwargs: Any) -> Tensor:
+        """``(*batch, n, *value_shape, gdim, ...)``: values (order 0) or derivatives in ``x``.
+
+        This is all that a subclass must implement. Its further arguments are those of its calls.
+        """
+        raise NotImplementedError
+
+    def call(self, points: Points, order: int, *args: Any, **kwargs: Any) -> Tensor:
+        """:meth:`evaluate`, with the caller's shape and fill value."""
+        return points.finish(self.evaluate(points, order, *args, **kwargs), self.value_shape, order)
+
+    def search(self, x: TensorLike, policy: Outside | None = None) -> Points:
+        """Locate points, and treat those outside as this model does unless told otherwise."""
+        return self.domain.locate(x, policy or self.policy, self.device)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes."""
+        return next(child for child in self.children() if isinstance(child, Model)).device
+
+    @property
+    def gdim(self) -> int:
+        """Number of coordinates of a point."""
+        return self.domain.kind.gdim
+
+    @property
+    def is_shard(self) -> bool:
+        """Whether each MPI rank holds one part of the model."""
+        return self.domain.comm is not None
+
+    @property
+    def bounds(self) -> Tensor:
+        """``(2, gdim)``: the lower and upper corner of a box that holds the whole mesh."""
+        return torch.tensor(self.domain.bounds)
+
+    @property
+    def outside(self) -> Choice:
+        """What points outside get: ``"raise"``, ``"nan"``, ``"nearest"`` or a number. Settable."""
+        return self.policy.choice
+
+    @outside.setter
+    def outside(self, choice: Choice) -> None:
+        self.policy = checked_outside(choice, self.tolerance)
+        self.converted()
+
+    @property
+    def tolerance(self) -> float:
+        """Within this distance of the mesh, a point gets the closest point's value. Settable."""
+        return self.policy.tolerance
+
+    @tolerance.setter
+    def tolerance(self, distance: float) -> None:
+        self.policy = checked_outside(self.outside, distance)
+        self.converted()
+
+    def forward(self, x: TensorLike, *args: Any, **kwargs: Any) -> Tensor:
+        """``(*batch, ..., *value_shape)``: the values at ``(..., gdim)`` points.
+
+        Raises:
+            ValueError: If a point lies outside the mesh, unless ``outside`` allows it.
+        """
+        return self.call(self.search(x), 0, *args, **kwargs)
+
+    def grad(self, x: TensorLike, *args: Any, **kwargs: Any) -> Tensor:
+        """``(*batch, ..., *value_shape, gdim)``: the gradient, tangential on a surface."""
+        return self.call(self.search(x), 1, *args, **kwargs)
+
+    def at(self, x: TensorLike) -> Probe:
+        """Search for points once, to evaluate there many times."""
+        return Probe(self, x)
+
+    def locate(self, x: TensorLike) -> Tensor:
+        """``(...)``: the cell of each point, or -1 beyond ``tolerance`` of the mesh."""
+        points = self.search(x, NAN._replace(tolerance=self.tolerance))
+        return points.cells.reshape(points.shape)
+
+    def example_inputs(self) -> dict[str, Tensor]:
+        """Arguments with which to trace :meth:`forward`, by name."""
+        return {"x": self.sample(5, generator=torch.Generator().manual_seed(0))[0]}
+
+    def sample(
+        self,
+        n: int,
+        *,
+        per_cell: bool = False,
+        cells: TensorLike | None = None,
+        facets: TensorLike | None = None,
+        boundary: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Draw random points, uniformly by volume unless ``per_cell`` is set.
+
+        Args:
+            n: How many. A shard draws them in its part of the region, or none if it has no part.
+            per_cell: Give each cell or facet equally many, so that small ones get their share.
+            cells: Draw in these cells only.
+            facets: Draw on these facets: ``(m, 2)`` pairs of a cell and one of its local facets,
+                as :func:`entities` gives them.
+            boundary: Draw on the whole boundary.
+            generator: The source of randomness. By default, PyTorch's global one.
+
+        Returns:
+            Float64 points ``(n, gdim)``, and weights ``(n,)`` that sum to the region's measure.
+        """
+        where = "cpu" if generator is None else generator.device
+        rng = np.random.default_rng(
+            int(torch.randint(2**62, (), generator=generator, device=where))
+        )
+        region = self.region(cells, facets, boundary)
+        n = 0 if self.is_shard and not len(region) else n
+        return self._on_device(*region.sample(n, per_cell, rng))
+
+    def quadrature(
+        self,
+        degree: int,
+        *,
+        cells: TensorLike | None = None,
+        facets: TensorLike | None = None,
+        boundary: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Points and weights that integrate piecewise polynomials exactly on affine cells.
+
+        Args:
+            degree: Their degree; on quadrilaterals and hexahedra, along each axis.
+            cells: As for :meth:`sample`.
+            facets: As for :meth:`sample`.
+            boundary: As for :meth:`sample`.
+
+        Returns:
+            Float64 points ``(n, gdim)``, and positive weights ``(n,)``.
+        """
+        return self._on_device(*self.region(cells, facets, boundary).quadrature(degree))
+
+    def region(self, cells: TensorLike | None, facets: TensorLike | None, boundary: bool) -> Region:
+        """The region that the arguments of :meth:`sample` name."""
+        return self.domain.region(cells, facets, boundary)
+
+    def adopt_settings(self, other: Model) -> Self:
+        """Take another model's metadata and treatment of outside points."""
+        self.metadata, self.policy = dict(other.metadata), other.policy
+        self.converted()
+        return self
+
+    def converted(self) -> None:
+        """Prepare the domain for the present device and treatment of outside points."""
+        self.domain.prepare(self.device, self.policy)
+
+    def _on_device(self, x: Floats, weights: Floats) -> tuple[Tensor, Tensor]:
+        return torch.from_numpy(x).to(self.device), torch.from_numpy(weights).to(self.device)
+
+
+def check_whole(model: object) -> None:
+    """Refuse anything but a model that holds all of its cells."""
+    if not isinstance(model, Model):
+        raise TypeError(f"Expected a model from to_torch, not {type(model).__name__}.")
+    if model.is_shard:
+        raise TypeError("This takes no shard. Pass net.local() or net.gather().")

@@ -1,0 +1,139 @@
+"""A mesh and a space of which each rank holds one part."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NoReturn
+
+import numpy as np
+import torch
+from mpi4py import MPI
+from torch import Tensor
+
+from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._evaluate.outside import MEASURED, Outside, outside_error
+from dolfinx_nn._evaluate.search import farthest
+from dolfinx_nn._geometry.regions import Region
+from dolfinx_nn._inputs import TensorLike, as_points, as_tensor
+from dolfinx_nn._mpi.backward import exchanges
+from dolfinx_nn._mpi.collectives import agree, any_rank, raise_together, shared_duplicate
+from dolfinx_nn._mpi.exchange import NOT_PLAIN, Halo
+from dolfinx_nn._mpi.partition import Numbering
+from dolfinx_nn._mpi.points import ShardPoints
+from dolfinx_nn._mpi.routing import Router
+from dolfinx_nn._mpi.training import watch_optimisers
+from dolfinx_nn._space import Floats, Ints, Mesh, Space
+from dolfinx_nn._torch import as_array, is_plain
+
+
+class ShardDomain(Domain):
+    """This rank's cells, and where the other ranks' are. Making one is collective.
+
+    Attributes:
+        comm: The ranks.
+        cells: Numbers the cells. There are no ghosts.
+        nodes: Numbers the rows of the coordinates.
+    """
+
+    comm: MPI.Comm
+
+    def __init__(self, comm: MPI.Comm, mesh: Mesh, cells: Numbering, nodes: Numbering) -> None:
+        with raise_together(comm):
+            super().__init__(mesh)
+        self.comm, self.cells, self.nodes = shared_duplicate(comm), cells, nodes
+        self.router = Router(self.comm, self.index)
+        boxes = np.array(comm.allgather(self.bounds))
+        self.bounds = np.array([boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)])
+
+    def locate(self, x: TensorLike, outside: Outside, device: torch.device) -> ShardPoints:
+        """Find the rank and the cell of each point. Collective."""
+        with raise_together(self.comm, "a search"):
+            given = as_points(x, self.kind.gdim)
+            if not is_plain(given):
+                raise ValueError(NOT_PLAIN)
+        flat = given.reshape(-1, self.kind.gdim)
+        step = f"a search with outside={outside.choice!r} and tolerance={outside.tolerance}"
+        (eps,) = agree(self.comm, step, self.precision(flat.dtype if len(flat) else torch.float64))
+        coordinates = as_array(flat.double())
+        assignment = self.router.assign(coordinates, eps, outside.reach)
+        if outside.raises and any_rank(self.comm, len(assignment.lost)):
+            raise self._refusal(coordinates[assignment.lost], len(flat), eps)
+        return ShardPoints(self, flat, given.shape[:-1], assignment, outside)
+
+    def region(self, cells: TensorLike | None, facets: TensorLike | None, boundary: bool) -> Region:
+        """This rank's part of a region."""
+        if boundary:
+            raise ValueError(
+                "A shard cannot tell the boundary from the borders of its part. Pass "
+                "facets=dolfinx_nn.entities(msh, tdim - 1, exterior_facet_indices(msh.topology))."
+            )
+        return super().region(self._own(cells), self._own(facets), False)
+
+    def owned_rows(self) -> tuple[Floats, Ints]:
+        """This rank's rows of the whole mesh's coordinates and cells, in global numbers."""
+        return self.mesh.x[: self.nodes.owned], self.nodes.to_global()[self.mesh.nodes]
+
+    def with_nodes(self, x: Floats) -> ShardDomain:
+        """The same cells with other coordinates for this rank's nodes and ghosts. Collective."""
+        return ShardDomain(self.comm, self.moved_mesh(x), self.cells, self.nodes)
+
+    def _own(self, members: TensorLike | None) -> Ints | None:
+        """Keep this rank's cells or facets, and number them locally."""
+        if members is None:
+            return None
+        rows = as_tensor(members).numpy(force=True).copy()
+        cells = rows[:, 0] if rows.ndim == 2 else rows
+        valid = (cells >= 0) & (cells < self.cells.total)
+        cells -= self.cells.first * valid
+        # What is no cell at all stays, and is refused.
+        return rows[~valid | ((cells >= 0) & (cells < self.cells.owned))]
+
+    def _refusal(self, lost: Floats, total: int, eps: float) -> ValueError:
+        some = lost[:MEASURED]
+        distances = self.router.distances(some, eps)
+        counts, totals, *examples = zip(*self.comm.allgather((len(lost), total, some, distances)))
+        return outside_error(sum(counts), sum(totals), *farthest(*map(np.concatenate, examples)))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A shard is one part of a network, and cannot be pickled. Use dolfinx_nn.save on all "
+            "ranks, or pickle net.gather()."
+        )
+
+
+class ShardBasis(Basis):
+    """The basis functions on this rank's cells. Making one is collective.
+
+    Attributes:
+        dofs: Numbers the DOFs.
+        ranks: The exchanges among the ranks.
+    """
+
+    domain: ShardDomain
+
+    def __init__(self, domain: ShardDomain, space: Space, dofs: Numbering) -> None:
+        super().__init__(domain, space)
+        self.dofs, self.size, self.total = dofs, dofs.owned, dofs.total
+        self.halo, self.ranks = Halo(domain.comm, dofs), exchanges(domain.comm)
+        if domain.comm.size > 1:
+            watch_optimisers()
+
+    @cached_property
+    def signature(self) -> list[int]:
+        """One that neither a whole network nor another rank's shard has."""
+        checksum, *rest = super().signature
+        return [checksum + ((self.domain.comm.size << 20) + self.domain.comm.rank << 32), *rest]
+
+    def with_ghosts(self, c: Tensor) -> Tensor:
+        """Append the ghost DOFs to the owned ones. Collective."""
+        return self.halo.complete(c)
+
+    def global_dofs(self) -> Ints:
+        """The global number of each owned and ghost DOF."""
+        return self.dofs.to_global()
+
+    def global_dofmaps(self) -> list[Ints]:
+        """The dofmap of each block, in global numbers."""
+        numbers = self.global_dofs()
+        return [numbers[block.dofmap] for block in self.space.blocks]

@@ -1,0 +1,142 @@
+"""Points that are spread over the ranks that answer for them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.matrix import check_size, compress
+from dolfinx_nn._evaluate.outside import NAN, Outside
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._evaluate.search import SearchResult
+from dolfinx_nn._inputs import TensorLike, as_points
+from dolfinx_nn._mpi.collectives import agree, any_rank, raise_together
+from dolfinx_nn._mpi.exchange import send
+from dolfinx_nn._mpi.routing import Assignment
+
+if TYPE_CHECKING:
+    from dolfinx_nn._mpi.domain import ShardDomain
+
+
+class ShardPoints(Points):
+    """:class:`Points` whose methods are collective.
+
+    All ranks build the same graph of exchanges, even with nothing to send, so their backward
+    passes meet in the same order.
+    """
+
+    domain: ShardDomain
+
+    def __init__(
+        self,
+        domain: ShardDomain,
+        x: Tensor,
+        shape: tuple[int, ...],
+        assignment: Assignment,
+        outside: Outside,
+    ) -> None:
+        self._assignment, self._lost = assignment, torch.from_numpy(assignment.lost)
+        # This rank's own points, and then those that each transfer brings.
+        self._parts: list[Points] = []
+        result = SearchResult(assignment.located, False, len(assignment.lost) > 0)
+        super().__init__(domain, x, shape, result, outside)
+
+    @property
+    def cells(self) -> Tensor:
+        """``(n,)`` int64: DOLFINx's global number of each point's cell, or -1."""
+        first = self.domain.cells.first
+        return self.on_owners(lambda points: points.cells.long() + first, 0, -1)
+
+    @property
+    def lost(self) -> Tensor:
+        """``(n,)`` bool: which points have no cell. Needs no other rank."""
+        lost = torch.zeros(len(self._assignment.located.cells), dtype=torch.bool)
+        return lost.index_fill(0, self._lost, True)
+
+    def on_owners(
+        self, answer: Callable[..., Tensor], axis: int, missing: float, *data: Tensor
+    ) -> Tensor:
+        """Have each point's rank answer for it, and bring the answers into the callers' order."""
+        y = answer(self._parts[0], *data)
+        for transfer, part in zip(self._assignment.transfers, self._parts[1:]):
+            places = torch.from_numpy(transfer.points)
+            arrived = [send(transfer.route, rows.index_select(0, places)) for rows in data]
+            answers = send(transfer.route.reverse(), answer(part, *arrived), axis)
+            y = y.index_copy(axis, places, answers)
+        if not len(self._lost):
+            return y
+        # Each derivative of NaN is NaN too.
+        x = self.x[self._lost]
+        filler = ((x - x.detach()).sum(1).exp() if math.isnan(missing) else torch.ones(1)) * missing
+        filler = filler.to(y.dtype).reshape((-1,) + (1,) * (y.ndim - axis - 1))
+        filler = filler.expand(*y.shape[:axis], len(x), *y.shape[axis + 1 :])
+        return y.index_copy(axis, self._lost, filler)
+
+    def matrix(self, basis: Basis) -> Tensor:
+        """The rows of this rank's points, with a column for each global DOF."""
+        with raise_together(self.domain.comm):
+            check_size(basis.space, sum(len(part.x) for part in self._parts))
+        rows, numbers = {part: part.rows(basis) for part in self._parts}, basis.global_dofs()
+        columns = self.on_owners(lambda part: torch.from_numpy(numbers)[rows[part][0]], 0, 0)
+        entries = self.on_owners(lambda part: rows[part][1], 0, math.nan)
+        return compress(basis.space, columns, entries.detach(), basis.total)
+
+    def keep(self) -> None:
+        """Prepare for many evaluations, during which the caller's tensor may change."""
+        super().keep()
+        for part in self._parts:
+            part.keep()
+
+    def updated(self, x: TensorLike | None) -> Points:
+        """These points, or those of a new search if ``x`` has changed on any rank."""
+        comm = self.domain.comm
+        if not any_rank(comm, x is not None):
+            return self
+        with raise_together(comm):
+            given = as_points(self.as_given() if x is None else x, self.domain.kind.gdim)
+        if not any_rank(comm, self._differs(given)):
+            return self.following(given.reshape(self.x.shape))
+        points = self.domain.locate(given, self.outside, given.device)
+        points.keep()
+        return points
+
+    def as_given(self) -> Tensor:
+        """The points, in the caller's shape."""
+        return self._given.detach().reshape(*self.shape, self.x.shape[1])
+
+    def _attach(self, x: Tensor) -> None:
+        enabled = torch.is_grad_enabled()
+        flags = enabled and x.requires_grad, not enabled
+        recorded, disabled = agree(self.domain.comm, "taking points", *flags)
+        if recorded and disabled:
+            raise RuntimeError(
+                "The points require a gradient on some ranks, while others run under "
+                "torch.no_grad(). Use that on all ranks or on none."
+            )
+        super()._attach(x.detach().requires_grad_() if recorded > x.requires_grad else x)
+        transfers, x = self._assignment.transfers, self.x
+        # Without cells there are no stand-ins, whose derivatives would be finite.
+        tensors = [x.detach() if transfers and self.domain.mesh.ncells == 0 else x]
+        for transfer in transfers:
+            if recorded:
+                tensors.append(send(transfer.route, x[torch.from_numpy(transfer.points)]))
+            else:
+                tensors.append(torch.from_numpy(transfer.arrived))
+        if self._parts:
+            self._parts = [part.following(x) for part, x in zip(self._parts, tensors)]
+        else:
+            results = [self.result, *(transfer.result for transfer in transfers)]
+            self._parts = [
+                Points(self.domain, x, x.shape[:1], result, NAN)
+                for x, result in zip(tensors, results)
+            ]
+
+    def _field(self, basis: Basis, c: Tensor, order: int) -> Tensor:
+        local = basis.with_ghosts(c)
+        missing = math.nan if self.outside.fill is None else 1.0
+        return self.on_owners(lambda part: part.field(basis, local, order), c.ndim - 1, missing)

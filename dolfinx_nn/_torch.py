@@ -1,0 +1,215 @@
+"""Every use of PyTorch's private names, and what happens in a release that lacks one."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any, Self, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Context = Any
+"""The ``ctx`` of an autograd function, on which it sets attributes of its own."""
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+_EAGER_NAMES = [
+    "_C._are_functorch_transforms_active",
+    "_C._functorch.get_interpreter_stack",
+    "_C._get_dispatch_mode",
+    "_C._get_tracing_state",
+    "_C._has_storage",
+    "_C._TorchDispatchModeKey.PROXY",
+    "_C._will_engine_execute_node",
+    "autograd.forward_ad._current_level",
+    "Tensor._version",
+]
+
+
+def _missing(names: Sequence[str]) -> list[str]:
+    missing = []
+    for name in names:
+        try:
+            attrgetter(name)(torch)
+        except AttributeError:
+            missing.append(f"torch.{name}")
+    return missing
+
+
+def _private(name: str) -> Callable[..., Any]:
+    """A private function that we cannot do without."""
+    if _missing([name]):
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} lacks torch.{name}, which dolfinx_nn needs here. "
+            "Upgrade dolfinx_nn, or use PyTorch 2.13."
+        )
+    return attrgetter(name)(torch)
+
+
+_LACKING = _missing(_EAGER_NAMES)
+if _LACKING:
+    warnings.warn(
+        f"PyTorch {torch.__version__} lacks {', '.join(_LACKING)}. So dolfinx_nn evaluates by "
+        "tensor operations, which is slower, and shards do not work. Upgrade dolfinx_nn.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def _is_traced() -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or _LACKING
+        or torch._C._get_tracing_state()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    )
+
+
+def is_eager(*tensors: Tensor) -> bool:
+    """Whether these are ordinary tensors, and only reverse-mode autograd is watching.
+
+    Anywhere else a custom autograd function can lose a derivative, or be recorded as a constant.
+    """
+    if (
+        _is_traced()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
+            return False
+    return True
+
+
+def is_plain(*tensors: Tensor) -> bool:
+    """Whether :func:`is_eager` holds, and the tensors are on the CPU."""
+    return is_eager(*tensors) and all(tensor.is_cpu for tensor in tensors)
+
+
+def is_simply_transformed(*tensors: Tensor) -> bool:
+    """Whether ``torch.func`` or forward mode is active, in a way that suits autograd functions.
+
+    PyTorch does not differentiate such a function's forward-mode rule in forward mode, and gives
+    zeros. So two levels of forward mode do not suit them.
+    """
+    if _is_traced() or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):
+        return False
+    kinds = [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
+    return bool(kinds) and kinds.count("Jvp") <= 1 and set(kinds) <= {"Grad", "Jvp", "Vmap"}
+
+
+def transform_depth() -> int:
+    """How many ``torch.func`` transforms are active, outside ``torch.compile``."""
+    if torch.compiler.is_compiling():
+        return 0
+    return len(_private("_C._functorch.get_interpreter_stack")() or ())
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Make ordinary tensors in the block, fit to be kept, whatever is tracing the call."""
+    with (
+        _private("utils._python_dispatch._disable_current_modes")(),
+        _private("_C._DisableFuncTorch")(),
+        torch.inference_mode(False),
+    ):
+        yield
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """An ordinary tensor's values, as the kernels take them."""
+    return np.ascontiguousarray(tensor.numpy(force=True))
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_wanted(ctx: Context, position: int, skipped: int = 0) -> bool:
+    """Whether the running backward pass uses an input's gradient, and not only may use it.
+
+    The position counts from the first tensor, before which ``skipped`` other inputs stand.
+    """
+    if not ctx.needs_input_grad[skipped + position]:
+        return False
+    node = ctx.next_functions[position][0]
+    # The engine does not answer for a leaf.
+    return hasattr(node, "variable") or torch._C._will_engine_execute_node(node)
+
+
+def backward_pass() -> int:
+    """A number that tells the running backward pass from all others; -1 outside one."""
+    return _private("_C._current_graph_task_id")()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call a function when the running backward pass ends."""
+    _private("autograd.Variable._execution_engine.queue_callback")(callback)
+
+
+def as_ordinary(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Call one of PyTorch's functions as if no argument were of a subclass of ``Tensor``."""
+    with _private("_C.DisableTorchFunctionSubclass")():
+        return function(*args, **kwargs)
+
+
+def is_called_by_clipping() -> bool:
+    """Whether the caller's caller is PyTorch's code for the total norm of gradients."""
+    return sys._getframe(2).f_globals.get("__name__") == nn.utils.get_total_norm.__module__
+
+
+def require(conditions: Tensor, message: str) -> None:
+    """Raise a ``ValueError`` unless all conditions hold, in a way that suits any transform."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(conditions.all(), message)
+    elif not torch.func.debug_unwrap(conditions).all():
+        raise ValueError(message)
+
+
+class Module(nn.Module):
+    """A module that can say how ``.to()``, ``.float()`` and ``state_dict`` treat it."""
+
+    def parameter(self, name: str) -> Tensor:
+        """One of this module's own parameters, without the cost of attribute lookup."""
+        return cast(Tensor, self._parameters[name])
+
+    def buffer(self, name: str) -> Tensor:
+        """One of its buffers."""
+        return cast(Tensor, self._buffers[name])
+
+    def convert(self, change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """Apply a change of dtype or device to one tensor of this module or a child."""
+        return change(tensor)
+
+    def converted(self) -> None:
+        """Called after such a change, and after a ``state_dict`` is loaded."""
+
+    def write_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add entries to a ``state_dict``."""
+
+    def read_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Take those entries out of a ``state_dict``, before any other is loaded."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(lambda tensor: self.convert(fn, tensor), recurse)
+        self.converted()
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep)
+        self.write_state(destination, prefix)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        self.read_state(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
+        self.converted()
+
+
+for _name in ("_apply", "_save_to_state_dict", "_load_from_state_dict"):
+    _private(f"nn.Module.{_name}")
