@@ -82,6 +82,13 @@ def test_jumps_stay_on_curved_cells(cell, dtype):
     )
 
 
+def test_a_callable_s_jumps_stay_too():
+    msh = meshes.box(COMM, "triangle", 3, jitter=0.1)
+    u = fields.random(msh, 2)
+    gradient = dnn.to_function(dnn.to_torch(u).grad, fem.functionspace(msh, ("DG", 1, (2,))))
+    assert distance(oracle.sample(gradient).values, oracle.sample(u).gradients) < 1e-12
+
+
 def test_jumps_stay_on_a_graded_mesh():
     coarse = meshes.lshape(COMM)
     graded = dnn.refine_geometric(coarse, (0, 0), 11, sigma=0.1).mesh
@@ -117,7 +124,7 @@ def test_uncovered_dofs_can_be_kept(element, kind):
     assert dnn.to_function(model, u, uncovered="keep") is u
     centres = oracle.sample(u, X=[[1 / 3, 1 / 3]]).x
     expected.interpolate(line, np.flatnonzero(centres[:, 0] < 0.5).astype(np.int32))
-    # The nodes that DG has on the border are covered too, for a model that cannot jump.
+    # DG's nodes on the border are covered from both sides, if the model is known not to jump.
     clear = np.ones(len(u.x.array), bool)
     if element[0] == "DG":
         clear = (abs(u.function_space.tabulate_dof_coordinates()[:, 0] - 0.5) > 1e-9).repeat(2)

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from dolfinx import fem
+import torch
+from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
-from support import fields, meshes
+from support import fields, meshes, refinement
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +73,82 @@ def test_another_domain_fails(msh):
     assert not dnn.verify(dnn.to_torch(other), u).ok
     with pytest.raises(ValueError, match="value shape"):
         dnn.verify(dnn.to_torch(fields.random(msh, 1, (2,))), u)
+
+
+def test_points_that_a_model_loses_are_counted():
+    """The model's cell agrees at all vertices, but lacks the part that one side bulges into."""
+    straight = meshes.box(MPI.COMM_SELF, "quadrilateral", 1, order=2)
+    bulging = meshes.box(
+        MPI.COMM_SELF,
+        "quadrilateral",
+        1,
+        order=2,
+        warp=lambda x: x + 0.1 * x * (1 - x[:, ::-1]) * x[:, ::-1],
+    )
+    ones = [fields.random(m, 1) for m in (straight, bulging)]
+    for u in ones:
+        u.x.array[:] = 1.0
+    report = dnn.verify(dnn.to_torch(ones[0], outside="nearest"), ones[1])
+    assert report.nodes.ok
+    assert not report.ok
+    assert 10 < report.lost < 100
+    assert "no cell" in str(report)
+
+
+@pytest.mark.parametrize("cell", ["triangle", "hexahedron"])
+@pytest.mark.parametrize("overlap", [7e-9, 0.3])
+def test_any_cell_that_holds_a_point_may_answer(cell, overlap):
+    x, cells = meshes.arrays(meshes.box(MPI.COMM_SELF, cell, 2, jitter=0.1))
+    shifted = x + (1 - overlap) * np.eye(x.shape[1])[0] + 0.013 * np.eye(x.shape[1])[1]
+    blocks = meshes.from_arrays(MPI.COMM_SELF, cell, *meshes.merged((x, cells), (shifted, cells)))
+    u = fields.random(blocks, 2)
+    net = dnn.to_torch(u)
+    report = dnn.verify(net, u)
+    assert report.ok, report
+    assert report.overlaps > 0
+    assert report.max_error < 1e-13
+    assert "overlap" in str(report)
+    net.coefficients.data += 1e-9
+    assert not dnn.verify(net, u).ok
+
+
+def test_a_mesh_without_overlaps_reports_none(msh):
+    u = fields.random(msh, 2, discontinuous=True)
+    report = dnn.verify(dnn.to_torch(u), u)
+    assert report.ok
+    assert (report.overlaps, report.lost) == (0, 0)
+    assert "overlap" not in str(report)
+
+
+def test_layers_beside_long_thin_cells():
+    """Those cells' rounding reaches the layers' values in their tiny neighbours."""
+    coarse = refinement.thick_l(MPI.COMM_SELF)
+    coarse.topology.create_connectivity(2, 3)
+    facets = mesh.exterior_facet_indices(coarse.topology)
+    u = fields.random(dnn.refine_geometric(coarse, layers=2, sigma=0.003, facets=facets).mesh, 1)
+    report = dnn.verify(dnn.to_sequential(dnn.to_torch(u)), u)
+    assert report.ok, report
+
+
+class Scaled(dnn.Model):
+    """A network times a factor that each call gives."""
+
+    def __init__(self, net):
+        super().__init__(net.domain, net.value_shape)
+        self.net = net
+
+    def evaluate(self, points, order, factor=1.0):
+        return factor * self.net.evaluate(points, order)
+
+
+def test_any_model_and_its_arguments(msh):
+    u = fields.random(msh, 3)
+    model = Scaled(dnn.to_torch(u))
+    assert dnn.verify(model, u).ok
+    assert not dnn.verify(model, u, 1 + 1e-10).ok
+    assert dnn.verify(model, 3 * u, factor=3.0).ok
+    assert not dnn.verify(model, 3 * u, factor=3 + 1e-10).ok
+    with pytest.raises(ValueError, match="Only a Network"):
+        dnn.verify(model, u.function_space)
+    with pytest.raises(TypeError, match="Expected a Model"):
+        dnn.verify(torch.nn.Linear(2, 1), u)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from dolfinx import fem
+from mpi4py import MPI
 from torch import Tensor
 
 from dolfinx_nn._dolfinx.elements import is_polynomial
@@ -19,32 +21,31 @@ from dolfinx_nn._dolfinx.extract import (
     orientations,
 )
 from dolfinx_nn._dolfinx.functionals import Functionals
-from dolfinx_nn._evaluate.domain import Domain
-from dolfinx_nn._evaluate.outside import NAN
-from dolfinx_nn._layers.layered import Layered
+from dolfinx_nn._dolfinx.matching import matching_dofs
+from dolfinx_nn._dolfinx.sampling import Sampled, sampler_of
+from dolfinx_nn._evaluate.basis import Basis
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._mpi.collectives import any_rank, raise_together
 from dolfinx_nn._mpi.exchange import replicated
-from dolfinx_nn._mpi.partition import Partition
-from dolfinx_nn._mpi.shard import Shard
-from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._space import Element, Ints, Space
-from dolfinx_nn._surrogates.models import Model, as_field
-from dolfinx_nn._symbolic.tabulate import images
+from dolfinx_nn._space import Ints
+from dolfinx_nn._surrogates.models import as_field
 
-_POINTS_PER_CALL = 1 << 16
+Field = Callable[[Tensor], Any]
+"""Anything that takes ``(n, gdim)`` points to values."""
+
+_POINTS_PER_CALL = 1 << 17
 
 
 def to_function(
-    model: Model,
+    model: Field,
     V: fem.FunctionSpace | fem.Function,
     *,
     uncovered: Literal["raise", "keep"] = "raise",
 ) -> fem.Function:
     """Interpolate any callable on tensors into a finite element space. Collective.
 
-    A network on the same cells and elements is copied bit for bit. Where a model jumps, each cell
-    of a discontinuous space gets the values on its own side.
+    A network on the same cells and elements is copied bit for bit. Where the model jumps, each
+    cell of a discontinuous space gets the values on its own side.
 
     The result carries no derivatives. To train a model through a solve or a residual, use
     :class:`Solver` or :func:`residual_loss`.
@@ -99,9 +100,10 @@ class Interpolation:
         with raise_together(self.comm):
             self.dofs, self._mesh = dof_numbering(V), extract_mesh(V.mesh)
         self._functionals: dict[float | None, Functionals] = {}
-        self._last: tuple[Space, Tensor | None] | None = None
+        self._extent = self.comm.allreduce(np.abs(self._mesh.x).max(initial=0.0), MPI.MAX)
+        self._last: tuple[Basis, Tensor | None] | None = None
 
-    def covered(self, model: Model, keep: bool) -> tuple[Ints | slice, Tensor]:
+    def covered(self, model: Field, keep: bool) -> tuple[Ints | slice, Tensor]:
         """DOFs and their values: all, or with ``keep`` those that the model covers."""
         if (c := self.copied(model)) is not None:
             return slice(len(c)), c
@@ -114,28 +116,30 @@ class Interpolation:
         known = ~functionals.reading(missing)
         return functionals.dofs[known.numpy()], functionals(y)[known]
 
-    def copied(self, model: Model) -> Tensor | None:
+    def copied(self, model: Field) -> Tensor | None:
         """The model's own coefficients, if it is a network of this space."""
         V = self._V
         if not isinstance(model, Network) or model.coefficients.ndim > 1 or len(V.component()):
             return None
         if not all(is_polynomial(leaf.ufl_element()) for leaf in leaves(V)):
             return None
-        if self._last is None or self._last[0] is not model.space:
+        if self._last is None or self._last[0] is not model.basis:
             with raise_together(self.comm):
-                sources = _match(model, extract(V))
-            self._last = model.space, None if any_rank(self.comm, sources is None) else sources
+                places = matching_dofs(model.basis, extract(V).space)
+            differs = any_rank(self.comm, places is None)
+            owned = None if differs else torch.as_tensor(places)[: self.dofs.owned]
+            self._last = model.basis, owned
         if self._last[1] is None:
             return None
-        if isinstance(model, Shard):
-            return model.basis.with_ghosts(model.effective())[self._last[1]]
-        return replicated(self.comm, model.effective().cpu())[self._last[1]]
+        c = model.effective().cpu()
+        c = model.basis.with_ghosts(c) if model.is_shard else replicated(self.comm, c)
+        return c[self._last[1]]
 
-    def functionals(self, model: Model) -> Functionals:
+    def functionals(self, model: Field) -> Functionals:
         """Where the model is needed, and the map from its values there to the DOFs."""
-        extent = None
-        if isinstance(model, Network) and not all(b.element.continuous for b in model.space.blocks):
-            extent = max(self.comm.allgather(float(np.abs(model.space.mesh.x).max(initial=0.0))))
+        sampler, extent = sampler_of(model), self._extent
+        if sampler is not None:
+            extent = None if sampler.continuous else max(extent, sampler.extent)
         if extent not in self._functionals:
             with raise_together(self.comm):
                 self._functionals[extent] = Functionals(
@@ -143,7 +147,7 @@ class Interpolation:
                 )
         return self._functionals[extent]
 
-    def values(self, model: Model, x: Tensor, check: bool = True) -> Tensor:
+    def values(self, model: Field, x: Tensor, check: bool = True) -> Tensor:
         """``(n, entries)``: the model at ``(n, gdim)`` points, in double precision.
 
         Raises:
@@ -159,22 +163,30 @@ class Interpolation:
         """For callers that do not use :attr:`dofs` yet."""
         return self
 
-    def points(self, model: Model) -> Tensor:
+    def points(self, model: Field) -> Tensor:
         """For callers that do not use :meth:`functionals` yet."""
         self.from_values = self.functionals(model)
         return self.from_values.x
 
-    def _evaluate(self, model: Model, x: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
-        """The values, and which points the model does not cover."""
-        shape, whole = tuple(self._V.value_shape), isinstance(model, Network)
-        with raise_together(self.comm):
-            # A shard is called equally often on all ranks.
-            pieces = [x] if whole else x.split(_POINTS_PER_CALL)
-            call = (lambda x: model.call(model.search(x, NAN), 0)) if whole and keep else model
-            y = torch.cat([as_field(call, piece, shape) for piece in pieces])
-            y = y.reshape(len(x), self._V.value_size)
-            missing = ~model.covers(x).cpu() if isinstance(model, Layered) else y.isnan().any(1)
-        return y.to(torch.promote_types(y.dtype, torch.float64)), missing
+    def _evaluate(self, model: Field, x: Tensor, keep: bool) -> Sampled:
+        sampler, shape, lost = sampler_of(model), tuple(self._V.value_shape), []
+
+        def within_mesh(piece: Tensor) -> Tensor:
+            assert sampler is not None
+            values, missing = sampler(piece, tolerance=True)
+            lost.append(missing.cpu())
+            return values
+
+        restricted = sampler is not None and (keep or not sampler.has_outside)
+        # The model may hold a shard, which all ranks must call equally often.
+        count = self.comm.allreduce(1 + len(x) // _POINTS_PER_CALL, MPI.MAX)
+        results = []
+        for piece in x.tensor_split(count):
+            with raise_together(self.comm):
+                results.append(as_field(within_mesh if restricted else model, piece, shape))
+        y = torch.cat(results).reshape(len(x), self._V.value_size)
+        y = y.to(torch.promote_types(y.dtype, torch.float64))
+        return Sampled(y, torch.cat(lost) if restricted else y.isnan().any(1))
 
     def _check_finite(self, x: Tensor, finite: Tensor) -> None:
         with raise_together(self.comm):
@@ -184,45 +196,3 @@ class Interpolation:
                     f"such as {tuple(x[~finite][0].tolist())}. Does it cover the mesh? To leave "
                     'the DOFs that it does not cover, pass uncovered="keep".'
                 )
-
-
-def _sources(part: Partition, dofs: Ints, sources: Ints) -> Tensor:
-    """For each owned DOF, one of the sources that are paired with it."""
-    chosen = np.zeros(part.space.ndofs, np.int64)
-    chosen[dofs] = sources
-    return torch.from_numpy(chosen[: part.dofs.owned])
-
-
-def _match(net: Network, part: Partition) -> Tensor | None:
-    """Where each owned DOF is among the network's, if it has the same cells and elements."""
-    ours, theirs = part.space, net.space
-
-    def kind(space: Space) -> tuple[object, ...]:
-        widths = [block.dofmap.shape[1:] for block in space.blocks]
-        return space.mesh.cell, space.mesh.gdim, space.value_shape, space.components, widths
-
-    if kind(ours) != kind(theirs) or not all(
-        _same(a.element, b.element) for a, b in zip(ours.blocks, theirs.blocks)
-    ):
-        return None
-    centres = images(ours.mesh, CELLS[ours.mesh.cell].vertices.mean(axis=0, keepdims=True))
-    cells = Domain.locate(net.domain, centres[:, 0], NAN, torch.device("cpu")).cells.numpy(
-        force=True
-    )
-    if (cells < 0).any() or not np.array_equal(
-        theirs.mesh.x[theirs.mesh.nodes[cells]], ours.mesh.x[ours.mesh.nodes]
-    ):
-        return None
-    # Another partition of the same mesh may turn its edges and faces, and so change their DOFs.
-    for a, b in zip(ours.blocks, theirs.blocks):
-        if b.orientations is not None and not np.array_equal(a.orientations, b.orientations[cells]):
-            return None
-    dofs = np.concatenate([block.dofmap.ravel() for block in ours.blocks])
-    return _sources(
-        part, dofs, np.concatenate([block.dofmap[cells].ravel() for block in theirs.blocks])
-    )
-
-
-def _same(a: Element, b: Element) -> bool:
-    kinds = [(e.family, e.degree, e.continuous, e.value_map) for e in (a, b)]
-    return kinds[0] == kinds[1] and np.allclose(a.matrix, b.matrix, rtol=1e-10, atol=1e-10)

@@ -71,7 +71,9 @@ def from_inside(mesh: Mesh, X: Floats, targets: Ints, extent: float) -> Samples:
     inward = (cell.vertices.mean(axis=0) - X) * on_boundary[:, None]
     tangents = (jacobians(mesh, X) @ inward[..., None]).reshape(-1, mesh.gdim)[targets]
     starts, strides = images(mesh, X).reshape(-1, mesh.gdim)[targets], step[cells, None] * tangents
-    owners = np.arange(len(targets)).repeat(counts)
-    k = 1 + np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-    weights = (-1.0) ** (k + 1) * comb(counts[owners], k)
+    # The point on the boundary itself comes with the weight 0, so that a pole there is noticed.
+    sizes = counts + on_boundary[points]
+    owners = np.arange(len(targets)).repeat(sizes)
+    k = np.cumsum(sizes)[owners] - np.arange(len(owners)) - on_boundary[points][owners]
+    weights = (-1.0) ** (k + 1) * comb(counts[owners], k) * (k > 0)
     return Samples(starts[owners] + k[:, None] * strides[owners], weights, targets[owners])

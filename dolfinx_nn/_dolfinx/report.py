@@ -19,6 +19,8 @@ class Check:
         tolerance: The tolerance there.
         point: Its coordinates.
         cell: The global number of its cell.
+        lost: How many points the model found no cell for. They fail.
+        overlaps: How many points lie in cells that overlap, and got another cell's value.
     """
 
     count: int = 0
@@ -28,6 +30,8 @@ class Check:
     tolerance: float = 0.0
     point: tuple[float, ...] = ()
     cell: int = -1
+    lost: int = 0
+    overlaps: int = 0
 
 
 def merge(checks: Iterable[Check]) -> Check:
@@ -35,15 +39,22 @@ def merge(checks: Iterable[Check]) -> Check:
     checks = list(checks)
     worst = max(checks, key=lambda c: (not c.ok, c.error, c.count > 0), default=Check())
     largest = max((c.max_error for c in checks), default=0.0)
-    return replace(worst, count=sum(c.count for c in checks), max_error=largest)
+    return replace(
+        worst,
+        count=sum(c.count for c in checks),
+        max_error=largest,
+        lost=sum(c.lost for c in checks),
+        overlaps=sum(c.overlaps for c in checks),
+    )
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The agreement of a network with DOLFINx. It is true if ``ok``, and prints as a table.
+    """The agreement of a model with DOLFINx. It is true if ``ok``, and prints as a table.
 
     Attributes:
-        nodes: The comparison at the DOF coordinates.
+        nodes: The comparison at the DOF coordinates. For an expression, or an element whose DOFs
+            are no values, at a lattice in each cell.
         interior: The comparison inside the cells.
     """
 
@@ -66,6 +77,16 @@ class Report:
         return self._all.point
 
     @property
+    def lost(self) -> int:
+        """How many points the model found no cell for."""
+        return self._all.lost
+
+    @property
+    def overlaps(self) -> int:
+        """How many points lie in cells that overlap, and got another cell's value."""
+        return self._all.overlaps
+
+    @property
     def _all(self) -> Check:
         return merge([self.nodes, self.interior])
 
@@ -79,4 +100,9 @@ class Report:
             verdict = "ok" if c.ok else "FAILED"
             lines.append(f"{name:16}{c.count:>12,}{error:>13}{c.tolerance:>11.1e}  {verdict}")
         point = ", ".join(f"{coordinate:.9g}" for coordinate in self.worst_point)
-        return "\n".join([*lines, f"worst point: ({point}) in cell {self._all.cell}"])
+        lines.append(f"worst point: ({point}) in cell {self._all.cell}")
+        if self.lost:
+            lines.append(f"The model has no cell for {self.lost:,} points.")
+        if self.overlaps:
+            lines.append(f"Cells overlap: {self.overlaps:,} points got another cell's value.")
+        return "\n".join(lines)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from dolfinx_nn._reference.cells import Cell
 from dolfinx_nn._reference.polynomials import expand
@@ -61,8 +61,8 @@ class Map:
 
 def determinant(A: Sequence[Sequence[T]]) -> T:
     """The determinant of a small matrix of symbols or arrays."""
-    if len(A) == 1:
-        return A[0][0]
+    if len(A) < 2:
+        return A[0][0] if A else cast(T, 1.0)
     terms = [A[0][j] * _cofactor(A, 0, j) for j in range(len(A))]
     return sum(terms[1:], terms[0])
 
