@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 import ufl
 from dolfinx import fem
 from dolfinx.fem import petsc
 from petsc4py import PETSc
+
+# MUMPS's numbers of one result and one setting.
+_NEGATIVE_PIVOTS, _SERIAL_ROOT = 12, 13
 
 
 def inner_product(V: fem.FunctionSpace, norm: str) -> ufl.Form:
@@ -31,7 +36,6 @@ class Gram:
         self.matrix = petsc.assemble_matrix(fem.form(form), bcs=bcs or [])
         self.matrix.assemble()
         self._given, self._result = self.matrix.createVecs()
-        self._solver: PETSc.KSP | None = None
 
     def times(self, values: np.ndarray) -> np.ndarray:
         """The product with the matrix."""
@@ -42,16 +46,67 @@ class Gram:
         return self._result.array.real.copy()
 
     def solve(self, values: np.ndarray) -> np.ndarray:
-        """The product with its inverse. Options for PETSc have the prefix ``dolfinx_nn_``."""
-        if self._solver is None:
-            self._solver = PETSc.KSP().create(self.matrix.comm)
-            self._solver.setOperators(self.matrix)
-            self._solver.setType("preonly")
-            self._solver.getPC().setType("cholesky")
-            self._solver.getPC().setFactorSolverType("mumps")
-            self._solver.setErrorIfNotConverged(True)
-            self._solver.setOptionsPrefix("dolfinx_nn_")
-            self._solver.setFromOptions()
+        """The product with its inverse. Options for PETSc have the prefix ``dolfinx_nn_``.
+
+        Raises:
+            RuntimeError: If PETSc's solver fails.
+        """
         self._given.array[:] = values
         self._solver.solve(self._given, self._result)
+        if (code := self._solver.getConvergedReason()) < 0:
+            raise RuntimeError(f"The solve with the inner product failed, with KSP reason {code}.")
         return self._result.array.real.copy()
+
+    def is_symmetric(self) -> bool:
+        """Whether each row equals its column up to rounding, whatever the units of the DOFs."""
+        scale = self._scale()
+        self._given.array[:] = x = self._random() / scale
+        self.matrix.multTranspose(self._given, self._result)
+        transposed = self._result.array.real.copy()
+        return self._largest((self.times(x) - transposed) / scale) < 1e-10
+
+    def is_definite(self) -> bool:
+        """Whether a symmetric matrix is positive definite, by more than rounding."""
+        scale = self._scale()
+        b = self._random() * scale
+        try:
+            x = self.solve(b)
+            correction = self.solve(b - self.times(x))
+        except RuntimeError:
+            return False
+        pc = self._solver.getPC()
+        # An iterative solver has no pivots to count, but conjugate gradients fail by themselves.
+        if _is_mumps(pc) and pc.getFactorMatrix().getMumpsInfog(_NEGATIVE_PIVOTS):
+            return False
+        # Rounding gives a zero pivot either sign, but then the solution is all noise.
+        return self._largest(correction * scale) < 1e-4 * self._largest(x * scale)
+
+    @cached_property
+    def _solver(self) -> PETSc.KSP:
+        solver = PETSc.KSP().create(self.matrix.comm)
+        solver.setOperators(self.matrix)
+        solver.setType("preonly")
+        solver.getPC().setType("cholesky")
+        solver.getPC().setFactorSolverType("mumps")
+        solver.setOptionsPrefix("dolfinx_nn_")
+        solver.setFromOptions()
+        if _is_mumps(solver.getPC()):
+            # Keeps the last block from ScaLAPACK, which does not count negative pivots.
+            solver.getPC().setFactorSetUpSolverType()
+            solver.getPC().getFactorMatrix().setMumpsIcntl(_SERIAL_ROOT, 1)
+        return solver
+
+    def _scale(self) -> np.ndarray:
+        self.matrix.getDiagonal(self._result)
+        diagonal = np.abs(self._result.array)
+        return np.sqrt(np.where(diagonal > 0, diagonal, 1.0))
+
+    def _random(self) -> np.ndarray:
+        return np.random.default_rng(self.matrix.comm.rank).random(self._given.local_size)
+
+    def _largest(self, values: np.ndarray) -> float:
+        return max(self.matrix.comm.tompi4py().allgather(np.abs(values).max(initial=0.0)))
+
+
+def _is_mumps(pc: PETSc.PC) -> bool:
+    return pc.getType() == "cholesky" and pc.getFactorSolverType() == "mumps"

@@ -10,7 +10,8 @@ from mpi4py import MPI
 from torch import Tensor
 
 from dolfinx_nn._mpi.backward import exchanges
-from dolfinx_nn._mpi.collectives import Route, agree
+from dolfinx_nn._mpi.collectives import Route, agree, any_rank
+from dolfinx_nn._mpi.linear import counted_once, summation
 from dolfinx_nn._mpi.partition import Numbering
 from dolfinx_nn._torch import Context, is_plain
 
@@ -40,26 +41,9 @@ class _Send(torch.autograd.Function):
 
 def replicated(comm: MPI.Comm, tensor: Tensor) -> Tensor:
     """Mark a tensor that all ranks hold alike: each gets the sum of all ranks' gradients."""
-    return tensor if comm.size == 1 else _Sum.apply(tensor, comm, False)
-
-
-class _Sum(torch.autograd.Function):
-    """The sum over the ranks, or the identity. Each is the other's backward pass."""
-
-    @staticmethod
-    def forward(ctx: Context, tensor: Tensor, comm: MPI.Comm, adding: bool) -> Tensor:
-        ctx.ranks, ctx.adding = exchanges(comm), adding
-        ctx.number = ctx.ranks.record(tensor.requires_grad)
-        if not adding:
-            return tensor.view_as(tensor)
-        total = tensor.numpy(force=True).copy()
-        ctx.ranks.comm.Allreduce(MPI.IN_PLACE, total)
-        return torch.from_numpy(total)
-
-    @staticmethod
-    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None, None]:
-        gradient = ctx.ranks.join(ctx.number, gradient)
-        return _Sum.apply(gradient, ctx.ranks.comm, not ctx.adding), None, None
+    if comm.size > 1 and any_rank(comm, tensor.requires_grad and torch.is_grad_enabled()):
+        return summation(comm).T(tensor)
+    return tensor
 
 
 class Halo:
@@ -77,6 +61,7 @@ class Halo:
     def complete(self, owned: Tensor, axis: int = -1) -> Tensor:
         """Append the ghosts along one axis. Their gradients are summed to the owners."""
         self._check(owned, axis)
+        owned = counted_once(self._route.comm, owned)
         ghosts = send(self._route, owned.index_select(axis, self._shared), axis)
         return torch.cat([owned, ghosts.index_select(axis, self._places)], axis)
 

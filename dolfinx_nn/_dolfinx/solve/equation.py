@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -31,18 +30,11 @@ class Background(NamedTuple):
 
     Attributes:
         nodes: The mesh's coordinates.
-        values: Those of the other Functions and Constants.
+        values: Those of the other Functions and Constants, and of the Dirichlet conditions.
     """
 
     nodes: Floats
     values: tuple[Floats, ...]
-
-    def checksum(self, *more: Floats) -> int:
-        """A number that changes with any of the values."""
-        total = 0
-        for array in (self.nodes, *self.values, *more):
-            total = zlib.crc32(array, total)
-        return total
 
 
 class DirichletLink(NamedTuple):
@@ -87,6 +79,10 @@ class Equation:
                     "F holds a Function that shares its values with u or an input, so UFL cannot "
                     "differentiate it. Use ufl.split(w) in place of w.sub(i) or w.split()."
                 )
+        given = (_values_of(bc) for bc in self.bcs)
+        self._arrays = [other.array for other in self._others] + [
+            array for array in given if not any(np.may_share_memory(array, v.array) for v in chosen)
+        ]
         self.links: dict[int, DirichletLink] = {}
         for number, variable in enumerate(self.inputs, 1):
             link = self._link(variable)
@@ -108,9 +104,13 @@ class Equation:
             return self.displacement
         return self.inputs[number - 1] if number else self.unknown
 
+    def name(self, number: int) -> str:
+        """What messages call the variable of this number."""
+        return ["u", *(f"inputs[{i}]" for i in range(len(self.inputs))), "displacement"][number]
+
     def background(self) -> Background:
         """The present one. It shares with the last one the arrays that have not changed."""
-        arrays = [self.mesh.geometry.x, *(other.array for other in self._others)]
+        arrays = [self.mesh.geometry.x, *self._arrays]
         last = [None] * len(arrays) if self._last is None else [self._last[0], *self._last[1]]
         nodes, *values = (
             old if old is not None and np.array_equal(old, new) else new.copy()
@@ -126,12 +126,15 @@ class Equation:
         """Put a state into the user's Functions, Constants and mesh, and restore them after."""
         background = background or self.background()
         x = self.mesh.geometry.x
-        arrays = [x, *(v.array for v in (self.unknown, *self.inputs, *self._others))]
+        arrays = [x, *self._arrays, *(v.array for v in (self.unknown, *self.inputs))]
         kept = [array.copy() for array in arrays]
         try:
             x[:] = background.nodes
-            for other, values in zip(self._others, background.values):
-                other.write(values)
+            for array, values in zip(self._arrays, background.values):
+                array[:] = values
+            for other in self._others:
+                # The user's ghost values may be stale.
+                other.write(other.array)
             for number, values in enumerate(state):
                 self.variable(number).write(values)
             yield
@@ -139,15 +142,15 @@ class Equation:
             for array, values in zip(arrays, kept):
                 array[:] = values
 
-    def require_valid(self, values: Sequence[Floats]) -> None:
-        """Refuse inputs that are not finite, and a displacement after them that folds the mesh."""
+    def require_valid(self, state: Sequence[Floats], background: Background | None) -> None:
+        """Refuse values that are not finite, and a displacement that folds the mesh."""
         with raise_together(self.comm):
-            for position, array in enumerate(values):
+            for number, array in enumerate(state):
                 if not np.isfinite(array).all():
-                    name = f"inputs[{position}]" if position < len(self.inputs) else "displacement"
-                    raise ValueError(f"The value of {name} is not finite.")
-        if len(values) > len(self.inputs):
-            self.displacement.require_unfolded(values[-1])
+                    raise ValueError(f"The value of {self.name(number)} is not finite.")
+        if len(state) > 1 + len(self.inputs):
+            with self.loaded([], background):
+                self.displacement.move_without_folding(state[-1])
 
     def dirichlet_values(self) -> Floats:
         """The conditions' present values on the owned DOFs, with zeros on the free ones."""
@@ -173,6 +176,11 @@ def assemble_owned(form: fem.Form) -> Floats:
     vector = fem.assemble_vector(form)
     vector.scatter_reverse(la.InsertMode.add)
     return vector.array[: vector.index_map.size_local * vector.block_size]
+
+
+def _values_of(bc: fem.DirichletBC) -> Floats:
+    """The array of a condition's Function or Constant, which DOLFINx gives as C++ objects."""
+    return bc.g.x.array if hasattr(bc.g, "x") else bc.g.value.reshape(-1)
 
 
 def _fixed_dofs(unknown: FunctionVariable, bcs: list[fem.DirichletBC]) -> NDArray[np.bool_]:

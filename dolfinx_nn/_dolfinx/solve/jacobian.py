@@ -101,8 +101,8 @@ class Jacobian:
 
     def apply_inverse(self, b: Floats, transposed: bool = False) -> Floats:
         """One call of PETSc's solver."""
-        self._given.array[:] = b
         ksp = self._adjoint_solver() if transposed and not self.direct else self.ksp
+        self._given.array[:] = b
         (ksp.solveTranspose if transposed and self.direct else ksp.solve)(self._given, self._result)
         self.require_converged(ksp)
         return np.where(self._equation.fixed, 0.0, self._result.array_r)

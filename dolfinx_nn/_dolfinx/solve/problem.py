@@ -52,7 +52,9 @@ class Problem:
         """
         equation, unknown = self.equation, self.equation.unknown
         start = np.array(unknown.array[: unknown.owned] if guess is None else guess)
-        equation.require_valid(values)
+        if self.linear:
+            start[:] = 0.0
+        equation.require_valid([start, *values], background)
         with equation.loaded([start, *values], background):
             boundary = equation.dirichlet_values()
             if self._newton is not None:
@@ -67,14 +69,20 @@ class _Newton:
 
     def __init__(self, equation: Equation, form: fem.Form, jacobian: Jacobian, prefix: str) -> None:
         self._equation, self._form, self._jacobian = equation, form, jacobian
+        self._prefix = prefix
+        self._snes = self._new_solver()
+
+    def _new_solver(self) -> PETSc.SNES:
+        equation, jacobian = self._equation, self._jacobian
         self._x, self._f = jacobian.matrix.createVecs()
-        self._snes = PETSc.SNES().create(equation.comm)
-        self._snes.setOptionsPrefix(prefix)
-        self._snes.setKSP(jacobian.ksp)
+        snes = PETSc.SNES().create(equation.comm)
+        snes.setOptionsPrefix(self._prefix)
+        snes.setKSP(jacobian.ksp)
         # The callbacks must not hold this object, or its factors would wait for Python's collector.
-        self._snes.setFunction(_residual, self._f, args=(equation, form, jacobian))
-        self._snes.setJacobian(_jacobian, jacobian.matrix, args=(equation, jacobian))
-        self._snes.setFromOptions()
+        snes.setFunction(_residual, self._f, args=(equation, self._form, jacobian))
+        snes.setJacobian(_jacobian, jacobian.matrix, args=(equation, jacobian))
+        snes.setFromOptions()
+        return snes
 
     def solve(self, start: Floats, boundary: Floats) -> Floats:
         snes, jacobian, equation = self._snes, self._jacobian, self._equation
@@ -82,6 +90,8 @@ class _Newton:
         try:
             snes.solve(None, self._x)
         except PETSc.Error as error:
+            # After an exception in a callback, Ctrl-C included, PETSc keeps the vectors locked.
+            self._snes = self._new_solver()
             raise error.__cause__ or error from None
         code, x = snes.getConvergedReason(), self._x.array_r.copy()
         failure = RuntimeError(

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
 import ufl
-from dolfinx import fem, la
+from dolfinx import fem
 from torch import Tensor
 
-from dolfinx_nn._dolfinx.extract import extract
-from dolfinx_nn._dolfinx.inner import Gram, inner_product
-from dolfinx_nn._dolfinx.interpolate import Interpolation
-from dolfinx_nn._mpi.collectives import allgather_rows, any_rank, raise_together
-from dolfinx_nn._mpi.exchange import replicated
-from dolfinx_nn._mpi.shard import Shard
-from dolfinx_nn._surrogates.models import Model
+from dolfinx_nn._dolfinx.solve.autograd import derivative
+from dolfinx_nn._dolfinx.solve.calls import Calls
+from dolfinx_nn._dolfinx.solve.derivatives import TEST
+from dolfinx_nn._dolfinx.solve.equation import Equation, Input
+from dolfinx_nn._dolfinx.solve.norms import Norms
+from dolfinx_nn._dolfinx.solve.values import Value
+from dolfinx_nn._mpi.linear import LinearMap, summation
 
 
 def residual_loss(
-    F: ufl.Form,
+    F: ufl.Form | ufl.equation.Equation,
     u: fem.Function,
     bcs: Sequence[fem.DirichletBC] = (),
     *,
+    inputs: Sequence[Input] = (),
     inner: ufl.Form | None = None,
 ) -> ResidualLoss:
     """Make a loss that is zero at the solution of ``F(u; v) = 0``. Collective, as is its use.
@@ -37,102 +36,38 @@ def residual_loss(
         F: The residual, linear in its test function. It may be nonlinear in ``u``.
         u: The unknown in ``F``. Its values are left as they are.
         bcs: The Dirichlet conditions.
-        inner: The bilinear form of the norm. By default, that of H1.
+        inputs: Functions and Constants that get their values from each call, as in :class:`Solver`.
+        inner: The bilinear form of the norm, which is assembled now. By default, that of H1.
 
     Returns:
-        A function of a network, a shard, any model, or a tensor of all coefficients. Its value is
-        the same on all ranks, and it can be differentiated once.
+        ``loss(model, *values, displacement=None)``. The model is a value for ``u``: a network, a
+        shard, any callable on points, or a tensor of coefficients. The loss is the same on all
+        ranks, and differentiable in all its arguments.
+
+    Raises:
+        ValueError: If ``inner`` is not symmetric and positive definite.
     """
-    return ResidualLoss(F, u, list(bcs), inner)
+    return ResidualLoss(Equation(F, u, inputs, bcs), inner)
 
 
 class ResidualLoss:
     """The result of :func:`residual_loss`."""
 
-    def __init__(
-        self, F: ufl.Form, u: fem.Function, bcs: list[Any], inner: ufl.Form | None
-    ) -> None:
-        V = u.function_space
-        self._u, self._bcs, self._comm = u, bcs, V.mesh.comm
-        with raise_together(self._comm):
-            fixed = extract(V, bcs).fixed
-            tests = F.arguments()
-            if len(tests) != 1 or tests[0].ufl_function_space() != V or u not in F.coefficients():
-                raise ValueError(
-                    "F must depend on the Function u, and on one test function of its space."
-                )
-            if np.iscomplexobj(u.x.array):
-                raise ValueError("Complex residuals are not supported.")
-            inner = inner_product(V, "H1") if inner is None else inner
-        self._interpolation = Interpolation(V)
-        self._owned = self._interpolation.part.dofs.owned
-        self._fixed = np.zeros(self._owned, bool) if fixed is None else fixed
-        self._full, self._free = Gram(inner), Gram(inner, bcs)
-        self._riesz = fem.Function(V)
-        slope = ufl.derivative(ufl.replace(F, {tests[0]: self._riesz}), u, tests[0])
-        self._residual, self._slope = fem.form(F), fem.form(slope)
+    def __init__(self, equation: Equation, inner: ufl.Form | None) -> None:
+        self._equation, self._calls, norms = equation, Calls(equation), Norms(equation, inner)
+        self._dual = LinearMap(equation.comm, norms.dual, norms.dual)
+        self._trace = LinearMap(equation.comm, norms.trace, norms.trace)
 
-    def __call__(self, model: Model | Tensor) -> Tensor:
-        """The loss of a model."""
-        return _Loss.apply(self._interpolate(model), self)
-
-    def _interpolate(self, model: Model | Tensor) -> Tensor:
-        comm, interpolation = self._comm, self._interpolation
-        if isinstance(model, Tensor):
-            dofs = interpolation.part.dofs
-            if model.shape != (dofs.total,):
-                raise ValueError(
-                    f"Coefficients must have shape ({dofs.total},), not {tuple(model.shape)}."
-                )
-            return replicated(comm, model.cpu())[dofs.first : dofs.first + dofs.owned]
-        if (c := interpolation.copied(model)) is not None:
-            return c
-        x = interpolation.points(model)
-        if isinstance(model, Shard):
-            return interpolation.from_values(interpolation.values(model, x))
-        # Each rank evaluates its copy of the model everywhere, and so gets the whole gradient.
-        first = comm.scan(len(x)) - len(x)
-        y = interpolation.values(model, torch.from_numpy(allgather_rows(comm, x)))
-        return interpolation.from_values(replicated(comm, y)[first : first + len(x)])
-
-    def evaluate(self, c: np.ndarray, differentiate: bool) -> tuple[float, np.ndarray]:
-        """The loss of these owned DOFs, and its gradient if that is asked for."""
-        u, fixed, kept = self._u, self._fixed, self._u.x.array.copy()
-        try:
-            u.x.array[: self._owned] = c
-            u.x.scatter_forward()
-            residual = np.where(fixed, 0.0, self._assemble(self._residual))
-            self._riesz.x.array[: self._owned] = riesz = self._free.solve(residual)
-            self._riesz.x.scatter_forward()
-            value, gradient = (
-                residual @ riesz,
-                self._assemble(self._slope) if differentiate else 0.0 * c,
-            )
-        finally:
-            u.x.array[:] = kept
-        for bc in self._bcs:
-            bc.set(kept)
-        error = np.where(fixed, c - kept[: self._owned], 0.0)
-        if any_rank(self._comm, error.any()):
-            error -= self._free.solve(np.where(fixed, 0.0, self._full.times(error)))
-            reaction = np.where(fixed, self._full.times(error), 0.0)
-            value, gradient = value + error @ reaction, gradient + reaction
-        return self._comm.allreduce(value), 2.0 * gradient
-
-    def _assemble(self, form: fem.Form) -> np.ndarray:
-        vector = fem.assemble_vector(form)
-        vector.scatter_reverse(la.InsertMode.add)
-        return vector.array[: self._owned]
-
-
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, c: Tensor, loss: ResidualLoss) -> Tensor:
-        value, ctx.gradient = loss.evaluate(c.numpy(force=True), ctx.needs_input_grad[0])
-        return torch.tensor(value, dtype=torch.float64)
-
-    @staticmethod
-    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("The residual loss has first derivatives only.")
-        return weight * torch.from_numpy(ctx.gradient), None
+    def __call__(self, model: Value, *values: Value, displacement: Value | None = None) -> Tensor:
+        """The loss of a model, for these values of the inputs."""
+        equation = self._equation
+        call, state = self._calls.prepare(model, values, displacement)
+        residual = derivative(call, state, TEST)
+        assert residual is not None
+        with equation.loaded([], call.background):
+            given = equation.dirichlet_values()
+        for link in equation.links.values():
+            given[link.dofs] = 0.0
+        error = state[0] - self._calls.boundary(state) - torch.from_numpy(given)
+        own = residual @ self._dual(residual) + error @ self._trace(error)
+        return summation(equation.comm)(own)

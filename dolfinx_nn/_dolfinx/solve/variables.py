@@ -61,15 +61,11 @@ class Displacement(FunctionVariable):
         gdim = self._mesh.geometry.dim
         self._mesh.geometry.x[:, :gdim] += self.array.reshape(-1, gdim)[self._dofs]
 
-    def require_unfolded(self, values: Floats) -> None:
-        """Refuse a displacement that turns a cell over, as DOLFINx would not notice. Collective."""
-        x = self._mesh.geometry.x
-        kept, before = x.copy(), self._jacobians()
-        try:
-            self.write(values)
-            after = self._jacobians()
-        finally:
-            x[:] = kept
+    def move_without_folding(self, values: Floats) -> None:
+        """:meth:`write`, but raise if a cell turns over, which DOLFINx would not notice."""
+        before = self._jacobians()
+        self.write(values)
+        after = self._jacobians()
         # On a surface, this compares the normals before and after.
         folded = ~(np.linalg.det(before.swapaxes(-1, -2) @ after) > 0).all(axis=1)
         if any_rank(self._mesh.comm, folded.any()):
