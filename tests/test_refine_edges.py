@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 from scipy.sparse.linalg import eigsh
 
-from dolfinx_nn import refine_geometric, to_sequential, to_torch, verify
-from dolfinx_nn._dolfinx.refine.singularities import singularities
+from dolfinx_nn import refine_geometric, singularities, to_sequential, to_torch, verify
 from support import meshes
 from support.refinement import (
     as_set,

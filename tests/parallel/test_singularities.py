@@ -8,7 +8,7 @@ from dolfinx import mesh
 from dolfinx.mesh import GhostMode
 from mpi4py import MPI
 
-from dolfinx_nn._dolfinx.refine.singularities import singularities
+from dolfinx_nn import singularities
 from support import meshes
 from support.refinement import as_set, simplices, tag, thick_l, volumes
 
