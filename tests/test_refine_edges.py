@@ -3,17 +3,19 @@
 import itertools
 
 import basix
+import gmsh
 import numpy as np
 import pytest
 import ufl
 from dolfinx import fem, mesh
+from dolfinx.io.gmsh import model_to_mesh
 from hypothesis import given
 from hypothesis import strategies as st
 from mpi4py import MPI
 from scipy.sparse.linalg import eigsh
 
 from dolfinx_nn import refine_geometric, singularities, to_sequential, to_torch, verify
-from support import meshes
+from support import fields, meshes
 from support.refinement import (
     as_set,
     assert_conforming,
@@ -183,6 +185,29 @@ def test_uncut_curved_cells_stay_exactly_and_only_vertices_are_points():
         refine_geometric(coarse, before[0, 4], 1)
 
 
+def test_a_second_order_shaft_from_gmsh_keeps_its_shape():
+    gmsh.initialize(["", "-v", "0", "-clmin", "0.8", "-order", "2"], interruptible=False)
+    occ = gmsh.model.occ
+    occ.fuse(
+        [(3, occ.addCylinder(0, 0, 0, 0, 0, 1, 2))], [(3, occ.addCylinder(0, 0, 1, 0, 0, 1, 1))]
+    )
+    occ.synchronize()
+    gmsh.model.addPhysicalGroup(3, [1])
+    gmsh.model.mesh.generate(3)
+    coarse = model_to_mesh(gmsh.model, SELF, 0).mesh
+    gmsh.finalize()
+
+    found = singularities(coarse, angle=15)
+    shoulder = simplices(coarse, 1, found["edges"])
+    np.testing.assert_allclose(np.linalg.norm(shoulder - (0, 0, 1), axis=2), 1)
+    assert volumes(shoulder).sum() > 6 and not len(found["points"])
+    fine = refine_geometric(coarse, layers=4, **found).mesh
+    before, after = (fem.assemble_scalar(fem.form(1 * ufl.dx(m, degree=3))) for m in (coarse, fine))
+    assert after == pytest.approx(before, 1e-13)
+    u = fields.random(fine, 2)
+    assert verify(to_torch(u), u).ok
+
+
 def test_the_eigenvalue_of_the_thick_l_converges():
     coarse = thick_l(SELF)
     exact, errors = 9.639723844021941 + np.pi**2, []
@@ -205,13 +230,12 @@ def first_eigenvalue(V):
     return eigsh(K, 1, M, sigma=0)[0][0]
 
 
-@pytest.mark.parametrize("with_facets", [False])
+@pytest.mark.parametrize("with_facets", [False, True])
 def test_thin_cells_convert_and_verify_as_layers_too(with_facets):
     coarse = thick_l(SELF) if with_facets else meshes.fichera(SELF, jitter=0.1)
     targets = {"facets": exterior(coarse)} if with_facets else singularities(coarse)
     msh = refine_geometric(coarse, layers=3, sigma=0.02, **targets).mesh
-    u = fem.Function(fem.functionspace(msh, ("Lagrange", 2)))
-    u.x.array[:] = np.random.default_rng(0).normal(size=len(u.x.array))
+    u = fields.random(msh, 2)
     net = to_torch(u)
     for model in net, to_sequential(net):
         report = verify(model, u)
