@@ -165,3 +165,57 @@ def test_a_step_before_the_backward_pass_is_an_error(case):
     c += 1
     with pytest.raises(RuntimeError, match="inplace"):
         y.sum().backward()
+
+
+def test_ensembles_with_their_own_points(case):
+    net, x = case
+    c = torch.stack([k * net.coefficients.detach() for k in (1, 2, 3)], 1)
+    points = torch.stack([x[:3], x[1:4], x[:3].flip(0)])
+    slope = func.vmap(func.grad(net), (0, None))
+    factors = torch.tensor([1, 2, 3])[:, None, None]
+    expected = func.vmap(func.vmap(func.grad(cubic)))(points)
+    assert distance(func.vmap(slope, (0, 1))(points, c), factors * expected) < 1e-10
+    assert distance(func.vmap(slope, (None, 1))(points[0], c), factors * expected[0]) < 1e-10
+
+
+def test_training_through_transforms(case):
+    net, x = case
+    x = x.clone().requires_grad_()
+
+    def by_autograd(x):
+        return torch.autograd.grad(net(x).sum(), x, create_graph=True)[0]
+
+    expected, *results = (
+        torch.autograd.grad(f(x).square().sum(), (x, net.coefficients))
+        for f in (by_autograd, func.vmap(func.grad(net)), func.vmap(func.jacfwd(net)))
+    )
+    for result in results:
+        torch.testing.assert_close(result, expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_probe_follows_trainable_points(case, dtype, fused):
+    net, start = case
+    x = (0.5 + 0.5 * (start - 0.5)).to(dtype).requires_grad_()
+    with torch.no_grad():
+        probes = net.at(x), net.at([x])
+    optimiser = torch.optim.Adam([x], 0.03, fused=fused)
+    for _ in range(4):
+        for _ in range(3):
+            optimiser.zero_grad()
+            (y := probes[0]()).sum().backward()
+            assert distance(y, cubic(x.double().T)) < 1e-12
+            assert distance(x.grad, func.vmap(func.grad(cubic))(x)) < 1e-6
+        assert distance(probes[1]()[0], y) < 1e-12
+        assert torch.equal(probes[0].cells, net.locate(x))
+        optimiser.step()
+
+
+def test_a_probe_copies_other_points(case):
+    net, x = case
+    buffer = x.clone()
+    probe = net.at(buffer)
+    buffer.fill_(0.5)
+    assert distance(probe(), cubic(x.T)) < 1e-12
+    assert distance(func.jvp(probe, *[(net.coefficients,)] * 2)[1], cubic(x.T)) < 1e-12

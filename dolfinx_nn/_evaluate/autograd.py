@@ -12,15 +12,18 @@ Where the kernels do not apply, both hand over to :mod:`dolfinx_nn._evaluate.ten
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate import tensor
 from dolfinx_nn._evaluate.backend import Backend, choose
-from dolfinx_nn._evaluate.chain import contract
+from dolfinx_nn._evaluate.chain import contract, next_derivatives
 from dolfinx_nn._evaluate.cpu import evaluate
 from dolfinx_nn._evaluate.task import Task
+from dolfinx_nn._search.index import Located
 from dolfinx_nn._symbolic.programs import partials
 from dolfinx_nn._torch import Context, as_array, is_plain, is_wanted, version
 
@@ -28,6 +31,9 @@ from dolfinx_nn._torch import Context, as_array, is_plain, is_wanted, version
 def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
     """The field's partial derivatives of one order."""
     backend = _backend(task, x, c)
+    if backend is Backend.TRANSFORMED:
+        located = (torch.as_tensor(array) for array in task.result.located)
+        return _Transformed.apply(x, c, *located, _Constant(task))
     if backend is not Backend.CPU and backend is not Backend.CUDA:
         return tensor.derivatives(task, x, c)
     if torch.is_grad_enabled() and (x.requires_grad or c.requires_grad):
@@ -136,3 +142,79 @@ class _Transposed(torch.autograd.Function):
             lost = torch.as_tensor(task.result.located.cells) < 0
             by_weights = torch.where(lost[:, None, None], 0.0, derivatives(task, ctx.x, c))
         return by_x, by_weights, None
+
+
+@dataclass(frozen=True)
+class _Constant:
+    """Hides a task from ``torch.func``, which would take a tuple apart."""
+
+    task: Task
+
+    def at(self, *located: Tensor) -> Task:
+        """The task, with its points as one level of a transform sees them."""
+        return self.task._replace(result=self.task.result._replace(located=Located(*located)))
+
+
+class _Transformed(torch.autograd.Function):
+    """:class:`_Derivatives` with rules for ``torch.func``, whose calls cost more.
+
+    The inputs are the points, the coefficients, the three tensors of :class:`Located`, and the task.
+    """
+
+    @staticmethod
+    def forward(
+        x: Tensor, c: Tensor, cells: Tensor, X: Tensor, states: Tensor, given: _Constant
+    ) -> Tensor:
+        return _run(given.at(cells, X, states), Backend.CPU, c)
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        *tensors, ctx.given = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Context, weights: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, c, *located = ctx.saved_tensors
+        task, by_x, by_c = ctx.given.at(*located), None, None
+        if weights is not None and ctx.needs_input_grad[0]:
+            slopes = next_derivatives(derivatives(task.next_order(), x, c), x.shape[1], task.order)
+            by_x = (weights[..., None] * slopes).sum((0, 1, 3, 4))
+        if weights is not None and ctx.needs_input_grad[1]:
+            by_c = transposed(task, x, weights)
+        return by_x, by_c, None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Context, dx: Tensor | None, dc: Tensor | None, *_: None) -> Tensor:
+        x, c, *located = ctx.saved_tensors
+        task, terms = ctx.given.at(*located), []
+        if dx is not None:
+            slopes = next_derivatives(derivatives(task.next_order(), x, c), x.shape[1], task.order)
+            terms += [a * b[:, None, None] for a, b in zip(slopes.unbind(-1), dx.unbind(1))]
+        if dc is not None:
+            terms.append(derivatives(task, x, dc))
+        return sum(terms[1:], terms[0])
+
+    @staticmethod
+    def vmap(info: Context, axes: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
+        *tensors, given = inputs
+        assert isinstance(given, _Constant)
+        size, (x_axis, c_axis, *located_axes, _) = info.batch_size, axes
+        x, c, *located = tensors
+        if c_axis is None:
+            x, *located = (
+                (t.expand(size, *t.shape) if axis is None else t.movedim(axis, 0))
+                for t, axis in zip((x, *located), (x_axis, *located_axes))
+            )
+            y = derivatives(given.at(*(t.flatten(0, 1) for t in located)), x.flatten(0, 1), c)
+            return y.unflatten(2, x.shape[:2]), 2
+        if x_axis is None and located_axes[0] is None:
+            c = c.movedim(c_axis, 0)
+            return derivatives(given.at(*located), x, c.flatten(0, 1)).unflatten(0, c.shape[:2]), 0
+
+        # Each member has its own points and coefficients, for which there is no kernel.
+        def member(x: Tensor, c: Tensor, *located: Tensor) -> Tensor:
+            return tensor.derivatives(given.at(*located), x, c)
+
+        return torch.vmap(member, axes[:-1])(*tensors), 0

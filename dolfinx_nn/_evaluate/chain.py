@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate.products import add_products
-from dolfinx_nn._evaluate.trilinear import partial
+from dolfinx_nn._evaluate.trilinear import Shapes, partial
 from dolfinx_nn._space import Ints
 from dolfinx_nn._symbolic.programs import partials
 
@@ -19,6 +18,13 @@ def contract(weights: Tensor, following: Tensor, gdim: int, order: int) -> Tenso
     """``(n, gdim)``: the gradient of each point's weighted sum, from the next derivatives."""
     shapes = weights.shape, following.shape, (weights.shape[2], gdim)
     return partial(_Chain(_terms(gdim, order), shapes), 2, weights, following)
+
+
+def next_derivatives(following: Tensor, gdim: int, order: int) -> Tensor:
+    """``(..., partials of this order, gdim)``, from the distinct partials of the next order."""
+    if order > 0:
+        following = following[..., _terms(gdim, order)[:, 1].tolist()]
+    return following.unflatten(-1, (-1, gdim))
 
 
 @cache
@@ -37,7 +43,7 @@ def _terms(gdim: int, order: int) -> Ints:
 class _Chain:
     """The sum of ``weights[..., p, e, k] * following[..., p, e, j] * directions[p, axis]``."""
 
-    def __init__(self, terms: Ints, shapes: tuple[Any, Any, Any]) -> None:
+    def __init__(self, terms: Ints, shapes: Shapes) -> None:
         self.terms, self.shapes = terms, shapes
 
     def kernel(self, factors: list[np.ndarray], missing: int) -> None:

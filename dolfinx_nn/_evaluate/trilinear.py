@@ -6,19 +6,21 @@ derivatives of each partial derivative are made of the other two.
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._torch import as_array, is_plain, is_wanted
+from dolfinx_nn._torch import Context, as_array, is_plain, is_wanted
+
+Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 class Form(Protocol):
     """A trilinear form, with the shapes of its three factors."""
 
-    shapes: tuple[Any, Any, Any]
+    shapes: Shapes
 
     def kernel(self, factors: list[np.ndarray], missing: int) -> None:
         """Add the derivative with respect to one factor to that factor."""
@@ -36,7 +38,7 @@ def partial(form: Form, missing: int, a: Tensor, b: Tensor) -> Tensor:
 
 class _Partial(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, task: tuple[Form, int]) -> Tensor:
+    def forward(ctx: Context, a: Tensor, b: Tensor, task: tuple[Form, int]) -> Tensor:
         ctx.task = form, missing = task
         ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
         factors = [as_array(a), as_array(b)]
@@ -45,7 +47,7 @@ class _Partial(torch.autograd.Function):
         return torch.from_numpy(factors[missing])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         form, missing = ctx.task
         factors = list(ctx.saved_tensors)
         factors.insert(missing, gradient)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -114,6 +115,20 @@ class Network(Model):
                 f"Coefficients must have shape (..., {self.basis.size}), not {tuple(c.shape)}."
             )
         return c if self.dirichlet is None else self.dirichlet.impose(c)
+
+    def __getitem__(self, index: int) -> Network:
+        """A copy of one Function of a list, on the same mesh."""
+        c = self.effective()
+        if c.ndim < 2:
+            raise TypeError("This network holds one Function, and no list of them.")
+        other, values = (
+            copy.deepcopy(self, {id(self.coefficients): None}),
+            c[index].detach().clone(),
+        )
+        other.coefficients = nn.Parameter(values, c.requires_grad)
+        other.dirichlet = self.dirichlet and Dirichlet(self.dirichlet.mask, values)
+        other.converted()
+        return other
 
     def extra_repr(self) -> str:
         """Describe the field."""
