@@ -100,7 +100,9 @@ def is_simply_transformed(*tensors: Tensor) -> bool:
     if _is_traced() or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):
         return False
     kinds = [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
-    return bool(kinds) and kinds.count("Jvp") <= 1 and set(kinds) <= {"Grad", "Jvp", "Vmap"}
+    if not kinds:
+        return all(map(torch._C._has_storage, tensors))
+    return kinds.count("Jvp") <= 1 and set(kinds) <= {"Grad", "Jvp", "Vmap"}
 
 
 def transform_depth() -> int:

@@ -63,7 +63,9 @@ class Halo:
         self._check(owned, axis)
         owned = counted_once(self._route.comm, owned)
         ghosts = send(self._route, owned.index_select(axis, self._shared), axis)
-        return torch.cat([owned, ghosts.index_select(axis, self._places)], axis)
+        # The backward pass of cat detaches an empty vector, but not an empty matrix.
+        both = owned[None], ghosts.index_select(axis, self._places)[None]
+        return torch.cat(both, axis % owned.ndim + 1).squeeze(0)
 
     def _check(self, owned: Tensor, axis: int) -> None:
         plain, recorded = is_plain(owned), owned.requires_grad and torch.is_grad_enabled()

@@ -141,3 +141,15 @@ def test_a_probe_follows_points_that_one_rank_trains(net, x):
         assert not FIRST or distance(x.grad, whole.grad(x)) < 1e-12
         if FIRST and step % 2:
             x.data = 1 - x.data
+
+
+@pytest.mark.parametrize("empty", [False, True])
+def test_higher_derivatives_in_the_coefficients(net, x, empty):
+    whole, x, results = net.gather(), x[: 0 if empty and FIRST else None], []
+    for model, points in ((net, x), (whole, joined(x))):
+        y = model(points) ** 4 + model.grad(points).square().sum(1)
+        for _ in range(3):
+            (y,) = torch.autograd.grad(y.sin().sum(), model.coefficients, create_graph=True)
+            y = y / 1000
+        results.append(y)
+    assert distance(joined(results[0]), results[1]) < 1e-10 * results[1].abs().max()
