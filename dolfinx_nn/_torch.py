@@ -5,16 +5,19 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Context = Any
 """The ``ctx`` of an autograd function, on which it sets attributes of its own."""
+DispatchMode = TorchDispatchMode
+"""The base of a class that sees every call of an operator in its block."""
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _EAGER_NAMES = [
@@ -155,6 +158,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     _private("autograd.Variable._execution_engine.queue_callback")(callback)
 
 
+def saves_through_hooks() -> bool:
+    """Whether hooks take the tensors that autograd saves, as in a checkpoint."""
+    return _private("_C._autograd._top_saved_tensors_default_hooks")(True) is not None
+
+
 def as_ordinary(function: Callable[..., object], *args: object, **kwargs: object) -> object:
     """Call one of PyTorch's functions as if no argument were of a subclass of ``Tensor``."""
     with _private("_C.DisableTorchFunctionSubclass")():
@@ -172,6 +180,43 @@ def require(conditions: Tensor, message: str) -> None:
         torch._assert_async(conditions.all(), message)
     elif not torch.func.debug_unwrap(conditions).all():
         raise ValueError(message)
+
+
+def recorded_loop(
+    condition: Callable[..., Tensor],
+    body: Callable[..., tuple[Tensor, ...]],
+    state: tuple[Tensor, ...],
+    given: tuple[Tensor, ...],
+) -> tuple[Tensor, ...]:
+    """The operator behind ``torch.while_loop``, which itself would compile both functions."""
+    return _private("ops.higher_order.while_loop")(condition, body, state, given)
+
+
+def exporting() -> AbstractContextManager[None]:
+    """Make ``torch.compiler.is_exporting()`` hold in the block."""
+    from torch._export.utils import _compiling_state_context
+
+    return _compiling_state_context()
+
+
+def is_inference_export() -> bool:
+    """Whether an export is running that records no derivatives."""
+    return (
+        torch.compiler.is_exporting()
+        and not torch.is_grad_enabled()
+        and not _private("_C._are_functorch_transforms_active")()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+def fake_mode() -> AbstractContextManager[object]:
+    """In this block, operators give tensors that have a shape and a type but no data."""
+    return _private("_subclasses.FakeTensorMode")(allow_non_fake_inputs=True)
+
+
+def standard_decomposition(operator: object) -> Callable[..., object] | None:
+    """PyTorch's definition of an operator in terms of others, if it has one."""
+    return _private("_decomp").decomposition_table.get(operator)  # type: ignore[attr-defined]
 
 
 class Module(nn.Module):

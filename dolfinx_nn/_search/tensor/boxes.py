@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dolfinx_nn._geometry.geometry import Geometry
+from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._space import Floats, Ints
 
 FANOUT = 8
@@ -12,37 +13,58 @@ _SAMPLES = 32
 
 
 def build_levels(
-    geometry: Geometry, order: Ints
+    geometry: Geometry, neighbours: Ints
 ) -> tuple[list[tuple[Floats, Floats]], Ints, Floats]:
-    """The tables ``levels``, ``leaves`` and ``sizes`` of a :class:`TensorIndex`.
-
-    Args:
-        geometry: The cells.
-        order: Their order in a balanced binary tree.
-    """
-    mesh, ncells = geometry.mesh, len(order)
+    """The tables ``levels``, ``leaves`` and ``sizes`` of a :class:`TensorIndex`."""
+    mesh, ncells = geometry.mesh, geometry.mesh.ncells
     if ncells == 0:
-        return [], order, np.empty(0)
+        return [], np.empty(0, np.int32), np.empty(0)
     count = 1 << ((ncells - 1) // FANOUT).bit_length()
-    # All leaves get equally many cells, by repeating some.
-    ends = np.arange(count + 1)[:, None] * ncells // count
-    leaves = order[np.minimum(ends[:-1] + np.arange(-(-ncells // count)), ends[1:] - 1)].ravel()
+    vertices = mesh.nodes[:, : len(CELLS[mesh.cell].vertices)]
+    leaves = _halve(mesh.x.T.take(vertices.T, axis=1).mean(axis=1), count)
     x = mesh.x.T.take(mesh.nodes[leaves].T, axis=1)
     bulge = geometry.bulge[leaves].T if len(geometry.bulge) else np.zeros_like(x[:, 0])
     low, high = x.min(axis=1) - bulge, x.max(axis=1) + bulge
     sizes = np.empty(ncells)
     sizes[leaves] = (high - low).max(axis=0)
 
-    levels, boxes, anchors = [], np.vstack([0.5 * (low + high), 0.5 * (high - low)]), x[:, 0]
+    # Anchors on the boundary give the tightest bounds on the distance of a point outside.
+    outer = np.zeros(len(mesh.x), bool)
+    cells, facets = np.nonzero(neighbours < 0)
+    outer[vertices[cells][CELLS[mesh.cell].incidence[facets] > 0]] = True
+    anchors = vertices[leaves, outer[vertices].argmax(axis=1)[leaves]]
+
+    levels, boxes = [], np.vstack([0.5 * (low + high), 0.5 * (high - low)])
     while True:
-        levels.append((_by_parent(boxes, count), _by_parent(anchors, count)))
+        levels.append((_by_parent(boxes, count), _by_parent(mesh.x[anchors].T, count)))
         if count == 1:
             return levels[::-1], leaves, sizes
         low = low.reshape(mesh.gdim, count, -1).min(axis=2)
         high = high.reshape(mesh.gdim, count, -1).max(axis=2)
         boxes = _enclose(x.reshape(*x.shape[:2], count, -1), bulge, low, high)
-        anchors = anchors.reshape(mesh.gdim, count, -1)[:, :, 0]
+        anchors = anchors.reshape(count, -1)
+        offsets = abs(mesh.x.T[:, anchors] - 0.5 * (low + high)[:, :, None]).sum(axis=0)
+        anchors = anchors[
+            np.arange(count), np.where(outer[anchors], offsets, np.inf).argmin(axis=1)
+        ]
         count = max(count // FANOUT, 1)
+
+
+def _halve(centres: Floats, count: int) -> Ints:
+    """Halve groups of cells along their widest axis, until there are ``count`` of equal size.
+
+    For that, some cells are repeated.
+    """
+    ncells = centres.shape[1]
+    total = count * -(-ncells // count)
+    groups = (np.arange(total) * ncells // total).astype(np.int32)[None]
+    while len(groups) < count:
+        size = groups.shape[1]
+        sample = centres[:, groups[:, :: 1 + size // _SAMPLES].T]
+        widest = np.ptp(sample, axis=1).argmax(axis=0)
+        order = centres.take(groups + ncells * widest[:, None]).argpartition(size // 2)
+        groups = np.take_along_axis(groups, order, 1).reshape(-1, size // 2)
+    return groups.ravel()
 
 
 def _by_parent(table: Floats, parents: int) -> Floats:

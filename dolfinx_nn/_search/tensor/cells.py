@@ -11,7 +11,7 @@ from dolfinx_nn._jit.vectors import EPS
 from dolfinx_nn._search.newton import ITERATIONS
 from dolfinx_nn._search.ownership import CLEAR, DIRECTION
 from dolfinx_nn._search.tensor import vectors as v
-from dolfinx_nn._search.tensor.loops import while_loop
+from dolfinx_nn._search.tensor.loops import run, while_loop
 from dolfinx_nn._search.tensor.tables import TensorIndex
 from dolfinx_nn._search.tensor.vectors import Matrix, Vector
 from dolfinx_nn._symbolic.programs import MeshKind, newton_program
@@ -99,7 +99,7 @@ def newton_inputs(index: TensorIndex, frame: Frame, cells: Tensor) -> Vector:
 def linearise(kind: MeshKind, inputs: Vector, X: Vector) -> Tangent:
     """Run the Newton program."""
     gdim, tdim = kind.gdim, len(X)
-    results = tuple(v.run(newton_program(kind), [*X, *inputs]))
+    results = tuple(run(newton_program(kind), [*X, *inputs]))
     change, offset, rest = results[:tdim], results[tdim : tdim + gdim], results[tdim + gdim :]
     J, K = v.matrix(rest[: gdim * tdim], tdim), v.matrix(rest[gdim * tdim :], gdim)
     return Tangent(change, offset, v.transposed(J), K, v.dot(change, change) < negligible(kind, X))
@@ -111,7 +111,7 @@ def invert(kind: MeshKind, inputs: Vector, X: Vector) -> tuple[Vector, Tensor]:
 
     def body(rows: Tensor, state: State) -> State:
         count, _, X, _ = state
-        change = tuple(v.run(newton_program(kind), [*X, *rows.unbind(0)])[: len(X)])
+        change = tuple(run(newton_program(kind), [*X, *rows.unbind(0)])[: len(X)])
         size = v.dot(change, change)
         busy = size >= negligible(kind, X)
         return count + 1, busy.any(), v.choose(busy, below_apex(kind, v.add(X, change)), X), size

@@ -6,12 +6,15 @@ loop sees only the tensors that it is given, so no function here may close over 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.while_loop import while_loop_op
+
+from dolfinx_nn._symbolic.interpreter import Program, interpret
+from dolfinx_nn._torch import is_inference_export, recorded_loop
 
 
 class Progress(Protocol):
@@ -22,10 +25,26 @@ class Progress(Protocol):
         """Which points need another step."""
 
 
+class Executor(NamedTuple):
+    """What runs a program, and what records a loop. The ONNX export brings its own."""
+
+    run: Callable[[Program, Sequence[Tensor]], list[Tensor]] = interpret
+    loop: Callable[..., tuple[Tensor, ...]] = recorded_loop
+
+
+EXECUTOR: ContextVar[Executor] = ContextVar("executor")
 Tree = TypeVar("Tree")
 Given = TypeVar("Given")
 Shared = TypeVar("Shared")
 State = TypeVar("State", bound=Progress)
+
+
+def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Run a program on tensors that broadcast. A constant result is shaped like the first."""
+    results = (EXECUTOR.get(Executor()).run if is_inference_export() else interpret)(
+        program, inputs
+    )
+    return [r if isinstance(r, Tensor) else torch.full_like(inputs[0], r) for r in results]
 
 
 def tensors_of(tree: object) -> list[Tensor]:
@@ -91,8 +110,10 @@ def while_loop(
         """PyTorch refuses a loop whose inputs or results share memory."""
         return tuple(t.clone(memory_format=torch.contiguous_format) for t in tensors_of(tree))
 
-    results = while_loop_op(flat_condition, flat_body, copies(state), tuple(tensors_of(given)))
-    return with_tensors(state, results)
+    loop = EXECUTOR.get(Executor()).loop
+    return with_tensors(
+        state, loop(flat_condition, flat_body, copies(state), (*tensors_of(given),))
+    )
 
 
 def repeat(

@@ -131,7 +131,7 @@ def _children(level: Level, x: Vector, pairs: _Pairs, rounding: float, project: 
     # Twice the allowance of any cell in the box covers the rounding of the box itself.
     near = gap <= reach[pairs.points] + 2.0 * rounding * (v.largest(x) + 2.0 * v.total(half))
     surplus = torch.where(near.sum(0).cumsum(0) > _MOST_PAIRS, pairs.points, pairs.count)
-    count = torch.cat([surplus, pairs.count[None]]).amin(0).clamp(min=1)
+    count = pairs.count[None].scatter_reduce(0, 0 * surplus, surplus, "amin")[0].clamp(min=1)
     parents, children = (near & (pairs.points < count)).T.nonzero().T.unbind(0)
     boxes = pairs.boxes[parents] * level.boxes.shape[2] + children
     return _Pairs(pairs.points[parents], boxes, reach, count)

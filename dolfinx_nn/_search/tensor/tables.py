@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._reference.cells import CELLS, Cell
@@ -15,6 +14,7 @@ from dolfinx_nn._search.index import build_index
 from dolfinx_nn._search.tensor.boxes import build_levels
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._symbolic.programs import MeshKind
+from dolfinx_nn._torch import untraced
 
 
 class Level(NamedTuple):
@@ -79,13 +79,13 @@ def build_tensor_index(geometry: Geometry, device: torch.device | str) -> Tensor
     first = 2 * gdim * (gdim + 1)
     neighbours = hints.frames.view(np.int32)[:, first : first + len(cell.planes)]
     grids = hints.grids[:, [*range(gdim), *range(3, 3 + gdim), *range(6, 6 + gdim), 9]]
-    levels, leaves, sizes = build_levels(geometry, hints.order)
+    levels, leaves, sizes = build_levels(geometry, neighbours)
     frames = [geometry.origins, geometry.inverse_jacobians]
     if not geometry.kind.affine:
         frames.append(geometry.bend[:, None])
 
     def tensor(array: Floats | Ints) -> Tensor:
-        with _disable_current_modes(), torch.inference_mode(False):
+        with untraced():
             return torch.tensor(np.ascontiguousarray(array), device=device)
 
     return TensorIndex(

@@ -6,28 +6,14 @@ Runtimes are fast on long rows, and slow on a last axis of length 3.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from dolfinx_nn._symbolic.interpreter import Program, interpret
-
 Vector = tuple[Tensor, ...]
 Matrix = tuple[Vector, ...]
-
-INTERPRETER: ContextVar[Callable[[Program, Sequence[Tensor]], list[Tensor]]] = ContextVar(
-    "interpreter", default=interpret
-)
-"""What runs a program. Tracing a long one is slow, so the ONNX export records it as one call."""
-
-
-def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Run a program. A constant result is shaped like the first input."""
-    results = INTERPRETER.get()(program, inputs)
-    return [r if isinstance(r, Tensor) else torch.full_like(inputs[0], r) for r in results]
 
 
 def lookup(table: Tensor, rows: Tensor) -> Vector:
