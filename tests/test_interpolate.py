@@ -148,5 +148,6 @@ def test_bad_targets_are_refused():
         dnn.to_function(lambda x: x[:, 0], u, uncovered="zero")
     with pytest.raises(ValueError, match="no finite value"):
         dnn.to_function(lambda x: 1 / x[:, 0], u, uncovered="keep")
-    with pytest.raises(ValueError, match="Hermite"):
-        dnn.to_function(lambda x: x[:, 0], fem.functionspace(u.function_space.mesh, ("Hermite", 3)))
+    V = fem.functionspace(u.function_space.mesh, elements.make("Hermite", "triangle", 3))
+    with pytest.raises(ValueError, match="Hermite element are not given by values"):
+        dnn.to_function(lambda x: x[:, 0], V)

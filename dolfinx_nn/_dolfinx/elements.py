@@ -48,8 +48,6 @@ def in_default_order(ufl_element: UflElement, dofs: Ints) -> Ints:
 
 def is_polynomial(ufl_element: UflElement) -> bool:
     """Whether the basis functions are polynomials on the cell, so that a network can hold them."""
-    if ufl_element.is_quadrature or ufl_element.basix_element.family != basix.ElementFamily.P:
-        return False  # Until the kernels apply Piola maps.
     return not ufl_element.is_quadrature and ufl_element.polyset_type == basix.PolysetType.standard
 
 

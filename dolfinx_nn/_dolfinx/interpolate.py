@@ -158,16 +158,6 @@ class Interpolation:
             self._check_finite(x, y.isfinite().all(1) & ~missing)
         return y
 
-    @property
-    def part(self) -> Interpolation:
-        """For callers that do not use :attr:`dofs` yet."""
-        return self
-
-    def points(self, model: Field) -> Tensor:
-        """For callers that do not use :meth:`functionals` yet."""
-        self.from_values = self.functionals(model)
-        return self.from_values.x
-
     def _evaluate(self, model: Field, x: Tensor, keep: bool) -> Sampled:
         sampler, shape, lost = sampler_of(model), tuple(self._V.value_shape), []
 

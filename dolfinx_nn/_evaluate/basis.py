@@ -4,28 +4,20 @@ from __future__ import annotations
 
 import zlib
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.cpu import plan
+from dolfinx_nn._evaluate.plan import Layout, Mixing, Plan, plan
 from dolfinx_nn._evaluate.tables import PerDevice, to_tensor
-from dolfinx_nn._space import Ints, Space
+from dolfinx_nn._space import SCALAR, Ints, Space
+from dolfinx_nn._symbolic.interpreter import Program
 from dolfinx_nn._symbolic.programs import field_program
 
 if TYPE_CHECKING:
     from dolfinx_nn._evaluate.domain import Domain
-
-
-class DevicePlan(NamedTuple):
-    """A :class:`Plan` on one device."""
-
-    degree: int
-    dofmap: Tensor
-    matrix: Tensor
-    targets: Tensor
 
 
 class Basis:
@@ -37,18 +29,16 @@ class Basis:
         size: The number of coefficients; on a shard, of those that this rank owns.
         total: The number of coefficients of all ranks together.
         plans: The blocks of the space, as the kernels take them.
-        programs: For each block, the programs of values and gradients in terms of the inverse
-            Jacobian. ``torch.compile`` cannot follow their making.
+        programs: For each block, the programs of values, and of gradients from given rates.
+            ``torch.compile`` cannot follow their making.
     """
 
     def __init__(self, domain: Domain, space: Space) -> None:
         self.domain, self.space = domain, space
         self.size = self.total = space.ndofs
-        firsts = np.cumsum([0, *(block.dofmap.shape[1] for block in space.blocks)]).tolist()
-        self.plans = [plan(*pair, space.components) for pair in zip(space.blocks, firsts)]
-        flat = domain.kind._replace(degree=1, affine=True)
-        self.programs = [[field_program(flat, p.degree, k) for k in (0, 1)] for p in self.plans]
-        self._plans: PerDevice[list[DevicePlan]] = PerDevice()
+        self.plans = [plan(space, i) for i in range(len(space.blocks))]
+        self.programs = [[self.program(p, order) for order in (0, 1)] for p in self.plans]
+        self._plans: PerDevice[list[Plan]] = PerDevice()
 
     @cached_property
     def checksum(self) -> int:
@@ -56,6 +46,10 @@ class Basis:
         checksum = self.domain.checksum
         for block in self.space.blocks:
             checksum = zlib.crc32(block.dofmap.ravel().data, checksum)
+            if block.element.value_map != SCALAR:
+                checksum = zlib.crc32(block.element.value_map.name.encode(), checksum)
+            if block.orientations is not None:
+                checksum = zlib.crc32(block.orientations.data, checksum)
         return checksum
 
     @cached_property
@@ -65,16 +59,24 @@ class Basis:
         projection = np.sin(np.arange(entries.size)) @ entries / np.linalg.norm(entries)
         return [self.checksum, sum(self.space.components), round(1e9 * projection)]
 
-    def on(self, device: torch.device) -> list[DevicePlan]:
+    def program(self, block: Plan, order: int, transposed: bool = False) -> Program:
+        """A block's program for tensor operations, which at order 1 give it the rates."""
+        kind = self.domain.kind
+        if order < 2 and block.value_map.name == "identity":
+            # It reads no geometry, so all meshes of a cell type share it.
+            kind = kind._replace(degree=1, affine=True)
+        return field_program(kind, block.degree, order, transposed, block.value_map, order == 1)
+
+    def on(self, device: torch.device) -> list[Plan]:
         """The plans, with tensors for arrays."""
 
-        def make(on: torch.device) -> list[DevicePlan]:
-            return [
-                DevicePlan(p.degree, *(to_tensor(a, on) for a in (p.dofmap, p.matrix, p.targets)))
-                for p in self.plans
-            ]
+        def moved(layout: Layout, on: torch.device) -> Layout:
+            tensors: list[Any] = [to_tensor(array, on) for array in (*layout[:3], *layout.mixing)]
+            return Layout(*tensors[:3], Mixing(*tensors[3:]))
 
-        return self._plans.get(device, make)
+        return self._plans.get(
+            device, lambda on: [p._replace(layout=moved(p.layout, on)) for p in self.plans]
+        )
 
     def with_ghosts(self, c: Tensor) -> Tensor:
         """``(..., space.ndofs)``: all DOFs that the dofmaps name. Collective on a shard."""

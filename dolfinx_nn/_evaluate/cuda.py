@@ -17,7 +17,8 @@ from numba.core.dispatcher import Dispatcher
 from torch import Tensor
 
 from dolfinx_nn._evaluate import pointwise
-from dolfinx_nn._evaluate.cpu import Plan
+from dolfinx_nn._evaluate.lanes import Places
+from dolfinx_nn._evaluate.plan import Plan
 from dolfinx_nn._search import exhaustive
 from dolfinx_nn._search.locate import constants, relative_rounding
 from dolfinx_nn._search.tables import Index, Located, height, packed, reference_tables
@@ -67,9 +68,10 @@ def evaluate(
     out: Tensor,
 ) -> None:
     """:func:`dolfinx_nn._evaluate.cpu.evaluate`, with tensors for arrays."""
-    program = _resident(c.device, packed, field_program, shape, block.degree, order)
-    given = program, geometry, *block[1:4], cells, X, c.detach().contiguous(), out
-    _launch(pointwise.evaluate, height(program) + len(block.matrix), X, *given)
+    recipe = field_program, shape, block.degree, order, False, block.value_map
+    program, places = _resident(c.device, packed, *recipe), Places(geometry, cells, X)  # type: ignore[arg-type]
+    given = program, places, block.layout, c.detach().contiguous(), out
+    _launch(pointwise.evaluate, height(program) + block.layout.matrix.shape[1], X, *given)
 
 
 def _settle(p, values, index, reference, program, points, rounding, reach, found):  # type: ignore[no-untyped-def]

@@ -1,16 +1,17 @@
 """The kernels that run a field program, with one point in each lane.
 
 With a dofmap, the coefficients are DOF values ``(batch, ndofs, parts)``. With an empty one, they
-are float64 modal coefficients ``(batch * parts, ncells, ncomponents * nmodes)``.
+are float64 modal coefficients ``(batch * parts, ncells, ncopies * nmodal)``.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from dolfinx_nn._evaluate.plan import Layout, Mixing
 from dolfinx_nn._jit.compile import inline, jit, unsigned
 from dolfinx_nn._jit.simd import LANES, carve, prefetch, prefetch_run, vectors
 from dolfinx_nn._jit.tiles import accumulate, fetch, put
@@ -23,34 +24,41 @@ _CACHED = 1 << 16
 """An array of fewer entries stays in the cache, and needs no prefetching."""
 
 
+class Places(NamedTuple):
+    """A row of inputs for each cell, and the points' cells and reference coordinates."""
+
+    geometry: Floats
+    cells: Ints
+    X: Floats
+
+
+class Job(NamedTuple):
+    """A program, the address of its unrolled code or 0, and what to run it on."""
+
+    program: Program
+    code: int
+    places: Places
+    layout: Layout
+
+
 @inline
 def change_basis(matrix: Floats, values: Any, source: int, target: int) -> None:
     """Multiply consecutive rows by a matrix."""
     for i in range(len(matrix)):
         total = matrix[i, 0] * values[source]
-        for j in range(1, len(matrix)):
+        for j in range(1, matrix.shape[1]):
             total = total + matrix[i, j] * values[source + j]
         values[target + i] = total
 
 
 @inline
-def _begin(
-    program: Program,
-    code: int,
-    geometry: Floats,
-    cells: Ints,
-    X: Floats,
-    table: Floats,
-    ids: Ints,
-    owners: Ints,
-    first: int,
-    stop: int,
-) -> bool:
+def _begin(job: Job, table: Floats, ids: Ints, owners: Ints, first: int, stop: int) -> bool:
     """Give the lanes their points and cells, or -1, and compute the rows that all jobs share.
 
     Returns:
         Whether some point has no cell.
     """
+    program, code, (geometry, cells, X), _ = job
     count, lost = min(LANES, stop - first), 0
     for lane in range(count):
         ids[lane], owners[lane] = first + lane, cells[unsigned(first + lane)]
@@ -78,149 +86,150 @@ def _look_ahead(array: Reals, stride: int, shift: int, count: int, later: Ints) 
 
 
 @inline
-def _look_through(dofmap: Ints, component: int, values: Reals, later: Ints) -> None:
+def _look_through(dofmap: Ints, copy: int, values: Reals, later: Ints) -> None:
     """Start loading the DOF values of the next points, and the dofmap of those after them."""
-    nmodes = dofmap.shape[2]
+    ndofs = dofmap.shape[2]
     for lane in range(min(LANES, len(later)) if values.size > 4 * _CACHED else 0):
-        dofs = dofmap[unsigned(max(later[lane], 0)), unsigned(component)]
-        for mode in range(nmodes):
-            prefetch(values, dofs[mode] * values.shape[1])
+        dofs = dofmap[unsigned(max(later[lane], 0)), unsigned(copy)]
+        for j in range(ndofs):
+            prefetch(values, dofs[j] * values.shape[1])
     for lane in range(LANES, min(2 * LANES, len(later))):
-        start = (later[lane] * dofmap.shape[1] + component) * nmodes
-        for line in range(0, nmodes + 15, 16):
-            prefetch(dofmap, start + min(line, nmodes - 1))
+        start = (later[lane] * dofmap.shape[1] + copy) * ndofs
+        for line in range(0, ndofs + 15, 16):
+            prefetch(dofmap, start + min(line, ndofs - 1))
+
+
+@inline
+def mixed_value(mixing: Mixing, orientation: int, j: int, dofs: Ints, values: Reals) -> float:
+    """The value of the reference element's DOF ``j``, from those of a cell's ``dofs``."""
+    turn, total = unsigned(orientation >> mixing.shifts[unsigned(j)] & 7), 0.0
+    for k in range(mixing.weights.shape[2]):
+        term = turn, unsigned(j), unsigned(k)
+        if mixing.weights[term] == 0.0:
+            break
+        total += mixing.weights[term] * values[unsigned(dofs[unsigned(mixing.columns[term])])]
+    return total
+
+
+@inline
+def _distribute(rows: Floats, values: Reals, layout: Layout, copy: int, owners: Ints) -> None:
+    """The transpose of :func:`_collect`, added to the DOF values."""
+    mixing, ndofs = layout.mixing, layout.dofmap.shape[2]
+    for lane in range(LANES):
+        if owners[lane] < 0:
+            continue
+        dofs = layout.dofmap[unsigned(owners[lane]), unsigned(copy)]
+        if len(mixing.shifts) == 0:
+            for j in range(ndofs):
+                values[unsigned(dofs[j])] += rows[unsigned(j * LANES + lane)]
+            continue
+        for j in range(ndofs):
+            turn = unsigned(mixing.orientations[unsigned(owners[lane])] >> mixing.shifts[j] & 7)
+            for k in range(mixing.weights.shape[2]):
+                term = turn, unsigned(j), unsigned(k)
+                if mixing.weights[term] == 0.0:
+                    break
+                dof = unsigned(dofs[unsigned(mixing.columns[term])])
+                values[dof] += mixing.weights[term] * rows[unsigned(j * LANES + lane)]
 
 
 @inline
 def _collect(
-    rows: Floats, values: Reals, part: int, dofmap: Ints, component: int, owners: Ints, nmodes: int
+    rows: Floats, values: Reals, part: int, layout: Layout, copy: int, owners: Ints
 ) -> None:
     """Copy each lane's DOF values into consecutive rows."""
-    flat, entries = dofmap.reshape(-1)[component * nmodes :], values.reshape(-1)[part:]
-    stride, parts = dofmap.shape[1] * nmodes, unsigned(values.shape[1])
+    dofmap, mixing, ndofs = layout.dofmap, layout.mixing, layout.dofmap.shape[2]
+    if len(mixing.shifts):
+        for lane in range(LANES):
+            cell = unsigned(max(owners[lane], 0))
+            dofs, orientation = dofmap[cell, unsigned(copy)], mixing.orientations[cell]
+            for j in range(ndofs):
+                value = mixed_value(mixing, orientation, j, dofs, values[:, part])
+                rows[unsigned(j * LANES + lane)] = value
+        return
+    flat, entries = dofmap.reshape(-1)[copy * ndofs :], values.reshape(-1)[part:]
+    stride, parts = dofmap.shape[1] * ndofs, unsigned(values.shape[1])
     # Four lanes at a time, since the loop is too short to pay for itself otherwise.
     for lane in range(0, LANES, 4):
         a, b = max(owners[lane], 0) * stride, max(owners[lane + 1], 0) * stride
         c, d = max(owners[lane + 2], 0) * stride, max(owners[lane + 3], 0) * stride
-        for mode in range(nmodes):
-            row = mode * LANES + lane
-            rows[unsigned(row)] = entries[unsigned(flat[unsigned(a + mode)]) * parts]
-            rows[unsigned(row + 1)] = entries[unsigned(flat[unsigned(b + mode)]) * parts]
-            rows[unsigned(row + 2)] = entries[unsigned(flat[unsigned(c + mode)]) * parts]
-            rows[unsigned(row + 3)] = entries[unsigned(flat[unsigned(d + mode)]) * parts]
+        for j in range(ndofs):
+            row = j * LANES + lane
+            rows[unsigned(row)] = entries[unsigned(flat[unsigned(a + j)]) * parts]
+            rows[unsigned(row + 1)] = entries[unsigned(flat[unsigned(b + j)]) * parts]
+            rows[unsigned(row + 2)] = entries[unsigned(flat[unsigned(c + j)]) * parts]
+            rows[unsigned(row + 3)] = entries[unsigned(flat[unsigned(d + j)]) * parts]
 
 
 @jit
 def gather(
-    program: Program,
-    code: int,
-    geometry: Floats,
-    dofmap: Ints,
-    matrix: Floats,
-    targets: Ints,
-    cells: Ints,
-    X: Floats,
-    coefficients: Reals,
-    out: Floats,
-    scratch: Floats,
-    start: int,
-    stop: int,
+    job: Job, coefficients: Reals, out: Floats, scratch: Floats, start: int, stop: int
 ) -> None:
     """Write the results of the points from ``start`` to ``stop``."""
+    program, code, (_, cells, X), layout = job
     table, ids, owners = carve(scratch)
-    batch, parts, _, nentries, count = out.shape
-    nmodes, modal, outputs = program.nlinear, 1 + program.ninputs, program.outputs
-    raw = len(table) - nmodes if len(matrix) else modal
-    rows = table.reshape(-1)[raw * LANES :]
+    batch, parts, _, nentries, npartials = out.shape
+    nmodal, modal, outputs = program.nlinear, 1 + program.ninputs, program.outputs
+    raw = len(table) - layout.matrix.shape[1] if len(layout.matrix) else modal
+    rows, count = table.reshape(-1)[raw * LANES :], len(outputs)
     in_order = outputs[-1] == outputs[0] + count - 1 and len(program.rows) == 0
     for first in range(start, stop, LANES):
-        lost = _begin(program, code, geometry, cells, X, table, ids, owners, first, stop)
+        lost, later = _begin(job, table, ids, owners, first, stop), cells[first + LANES : stop]
         for member in range(batch):
             for part in range(parts):
-                results = out[member, part]
-                for target in range(len(targets)):
-                    entry, component = targets[target, 0], targets[target, 1]
-                    if len(dofmap) == 0:
+                results, stride = out[member, part].reshape(-1), nentries * npartials
+                for target in range(len(layout.targets)):
+                    place, copy = layout.targets[target, 0] * npartials, layout.targets[target, 1]
+                    if len(layout.dofmap) == 0:
                         values = coefficients[member * parts + part]
-                        stride, shift = values.shape[1], component * nmodes
-                        _look_ahead(values, stride, shift, nmodes, cells[first + LANES : stop])
-                        fetch(table, modal, nmodes, values, owners, stride, shift)
+                        _look_ahead(values, values.shape[1], copy * nmodal, nmodal, later)
+                        fetch(table, modal, nmodal, values, owners, values.shape[1], copy * nmodal)
                     else:
                         values = coefficients[member]
                         if X.shape[1]:
-                            _look_through(dofmap, component, values, cells[first + LANES : stop])
-                        _collect(rows, values, part, dofmap, component, owners, nmodes)
-                        change_basis(matrix, vectors(table), raw, modal)
+                            _look_through(layout.dofmap, copy, values, later)
+                        _collect(rows, values, part, layout, copy, owners)
+                        change_basis(layout.matrix, vectors(table), raw, modal)
                     execute(program, code, table, program.nshared)
                     width = count if in_order else 1
                     for k in range(0, count, width):
-                        put(
-                            table,
-                            outputs[k],
-                            width,
-                            results,
-                            ids,
-                            nentries * count,
-                            entry * count + k,
-                        )
+                        put(table, outputs[k], width, results, ids, stride, place + k)
                     for lane in range(min(LANES, stop - first) if lost else 0):
                         for k in range(count if owners[lane] < 0 else 0):
-                            results[first + lane, entry, k] = np.nan
+                            results[(first + lane) * stride + place + k] = np.nan
 
 
 @jit
 def scatter(
-    program: Program,
-    code: int,
-    geometry: Floats,
-    dofmap: Ints,
-    matrix: Floats,
-    targets: Ints,
-    cells: Ints,
-    X: Floats,
-    coefficients: Reals,
-    weights: Floats,
-    scratch: Floats,
-    start: int,
-    stop: int,
+    job: Job, coefficients: Reals, weights: Floats, scratch: Floats, start: int, stop: int
 ) -> None:
     """The transpose of :func:`gather`, added to the coefficients."""
+    program, code, (_, cells, X), layout = job
     table, ids, owners = carve(scratch)
-    batch, parts, _, nentries, count = weights.shape
-    nmodes, outputs, lanes = len(program.outputs), program.outputs, vectors(table)
-    modal, raw = len(table) - 2 * nmodes, len(table) - nmodes
-    rows = table.reshape(-1)[(raw if len(matrix) else modal) * LANES :]
+    batch, parts, _, nentries, npartials = weights.shape
+    nmodal, outputs, lanes = len(program.outputs), program.outputs, vectors(table)
+    raw = len(table) - layout.matrix.shape[1]
+    modal = raw - nmodal
+    rows = table.reshape(-1)[(raw if len(layout.matrix) else modal) * LANES :]
     for first in range(start, stop, LANES):
-        _begin(program, code, geometry, cells, X, table, ids, owners, first, stop)
+        _begin(job, table, ids, owners, first, stop)
+        later = cells[first + LANES : stop]
         for member in range(batch):
             for part in range(parts):
-                given = weights[member, part]
-                for target in range(len(targets)):
-                    entry, component = targets[target, 0], targets[target, 1]
-                    fetch(
-                        table,
-                        1 + program.ninputs,
-                        count,
-                        given,
-                        ids,
-                        nentries * count,
-                        entry * count,
-                    )
+                given, stride = weights[member, part], nentries * npartials
+                for target in range(len(layout.targets)):
+                    place, copy = layout.targets[target, 0] * npartials, layout.targets[target, 1]
+                    fetch(table, 1 + program.ninputs, program.nlinear, given, ids, stride, place)
                     execute(program, code, table, program.nshared)
-                    for mode in range(nmodes):
-                        lanes[modal + mode] = lanes[outputs[mode]]
-                    if len(dofmap) == 0:
-                        values = coefficients[member * parts + part]
-                        stride, shift = values.shape[1], component * nmodes
-                        _look_ahead(values, stride, shift, nmodes, cells[first + LANES : stop])
-                        accumulate(table, modal, nmodes, values, owners, stride, shift)
+                    for k in range(nmodal):
+                        lanes[modal + k] = lanes[outputs[k]]
+                    if len(layout.dofmap) == 0:
+                        values, shift = coefficients[member * parts + part], copy * nmodal
+                        _look_ahead(values, values.shape[1], shift, nmodal, later)
+                        accumulate(table, modal, nmodal, values, owners, values.shape[1], shift)
                         continue
-                    change_basis(matrix.T, lanes, modal, raw)
+                    change_basis(layout.matrix.T, lanes, modal, raw)
                     values = coefficients[member]
                     if X.shape[1]:
-                        _look_through(dofmap, component, values, cells[first + LANES : stop])
-                    for lane in range(min(LANES, stop - first)):
-                        dofs = dofmap[unsigned(max(owners[lane], 0)), unsigned(component)]
-                        for mode in range(nmodes if owners[lane] >= 0 else 0):
-                            share = rows[unsigned(mode * LANES + lane)]
-                            values[unsigned(dofs[mode]), unsigned(part)] += share
+                        _look_through(layout.dofmap, copy, values, later)
+                    _distribute(rows, values[:, part], layout, copy, owners)

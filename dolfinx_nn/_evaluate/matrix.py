@@ -42,5 +42,5 @@ def compress(space: Space, columns: Tensor, entries: Tensor, ndofs: int) -> Tens
 
 def _widths(space: Space) -> list[int]:
     """How many basis functions of a cell bear on each entry of the value."""
-    stored = [b.dofmap.shape[2] for b in space.blocks for _ in range(b.dofmap.shape[1])]
+    stored = [b.dofmap.shape[2] for i, b in enumerate(space.blocks) for _ in space.stored(i)]
     return [stored[component] for component in space.components]

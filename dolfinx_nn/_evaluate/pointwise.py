@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from dolfinx_nn._evaluate.lanes import change_basis
+from dolfinx_nn._evaluate.lanes import Places, change_basis, mixed_value
+from dolfinx_nn._evaluate.plan import Layout
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline
 from dolfinx_nn._jit.unrolled import run
@@ -76,36 +77,38 @@ def evaluate(
     p: int,
     values: Any,
     program: Program,
-    geometry: Floats,
-    dofmap: Ints,
-    matrix: Floats,
-    targets: Ints,
-    cells: Ints,
-    X: Floats,
+    places: Places,
+    layout: Layout,
     coefficients: Floats,
     out: Floats,
 ) -> None:
-    """The point's results. ``values`` has room for the program and one more set of modes."""
-    cell, nmodes = cells[p], program.nlinear
+    """The point's results. ``values`` has room for the program and one cell's DOF values."""
+    cell, npartials = places.cells[p], out.shape[4]
     modal, raw = 1 + program.ninputs, 1 + program.ninputs
-    if len(matrix):
-        raw += nmodes + len(program.rows)
-    _begin(values, program, geometry, cell, X[p])
+    if len(layout.matrix):
+        raw += program.nlinear + len(program.rows)
+    _begin(values, program, places.geometry, cell, places.X[p])
     for member in range(out.shape[0]):
         for part in range(out.shape[1]):
-            for target in range(len(targets)):
-                entry, component = targets[target, 0], targets[target, 1]
+            for target in range(len(layout.targets)):
+                entry, copy = layout.targets[target, 0], layout.targets[target, 1]
                 if cell >= 0:
-                    for mode in range(nmodes):
-                        values[raw + mode] = coefficients[
-                            member, dofmap[cell, component, mode], part
-                        ]
-                    change_basis(matrix, values, raw, modal)
+                    _collect(values, raw, layout, cell, copy, coefficients[member, :, part])
+                    change_basis(layout.matrix, values, raw, modal)
                     run(program, values, program.nshared, len(program.rows))
                 for k in range(len(program.outputs)):
-                    out[member, part, p, entry, k] = (
-                        values[program.outputs[k]] if cell >= 0 else NAN
-                    )
+                    result = values[program.outputs[k]] if cell >= 0 else NAN
+                    out[member, part, p, entry + k // npartials, k % npartials] = result
+
+
+@inline
+def _collect(values: Any, first: int, layout: Layout, cell: int, copy: int, c: Floats) -> None:
+    dofs, mixing = layout.dofmap[cell, copy], layout.mixing
+    for j in range(len(dofs)):
+        if len(mixing.shifts):
+            values[first + j] = mixed_value(mixing, mixing.orientations[cell], j, dofs, c)
+        else:
+            values[first + j] = c[dofs[j]]
 
 
 @inline

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dolfinx_nn._evaluate.basis import Basis
-from dolfinx_nn._evaluate.cpu import Plan
+from dolfinx_nn._evaluate.plan import Plan
 from dolfinx_nn._evaluate.search import SearchResult
 
 

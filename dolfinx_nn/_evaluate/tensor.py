@@ -6,16 +6,17 @@ Shapes are those of :mod:`dolfinx_nn._evaluate.autograd`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.basis import DevicePlan
+from dolfinx_nn._evaluate.plan import Layout, Mixing
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import INSIDE
 from dolfinx_nn._symbolic.interpreter import Program, interpret
-from dolfinx_nn._symbolic.programs import field_program, partials
+from dolfinx_nn._symbolic.programs import partials, reads_geometry
 from dolfinx_nn._torch import transform_depth
 
 
@@ -26,7 +27,6 @@ class ReferencePoints:
         cells: ``(n,)`` int64, with 0 for a point that has none.
         lost: ``(n,)`` which points have none.
         nan_if_lost: ``(n,)`` NaN for those and 0 for the others, as is each of its derivatives.
-        inputs: The inputs of a field program, each ``(n,)``.
     """
 
     def __init__(self, task: Task, x: Tensor) -> None:
@@ -37,22 +37,21 @@ class ReferencePoints:
         self.nan_if_lost = shift.sum(1).exp() * torch.where(self.lost, math.nan, 0.0)
         start = torch.where(lost, 0.25, X)
         target = torch.where(lost, 0.0, x - self.rows(frames.origins))
-        bent: list[Tensor] = []
         if domain.kind.affine:
             K = self.rows(frames.inverse_jacobians)
             shift = torch.where(lost, 0.0, shift)
             X = start + (K.reshape(-1, domain.tdim, x.shape[1]) * shift[:, None]).sum(2)
+            self._geometry = list(K.unbind(1))
         else:
             maps = domain.maps(x.device)
-            X, K, bent = self._follow(maps.newton, maps.table, start, target, [])
+            X, K, self._geometry = self._follow(maps.newton, maps.table, start, target, [])
         if task.result.projected:
             maps, far = domain.maps(x.device, projected=True), (states != INSIDE) & ~self.lost
             assert maps.projected_newton is not None
             projector = maps.projectors[torch.where(far, states, 0).long()].flatten(1).unbind(1)
             moved = self._follow(maps.projected_newton, maps.table, start, target, projector)
             X, K = torch.where(far[:, None], moved[0], X), torch.where(far[:, None], moved[1], K)
-        geometry = [] if order == 0 else (bent if order > 1 and bent else K.unbind(1))
-        self.inputs = [*X.unbind(1), *geometry]
+        self._X, self._rates = X.unbind(1), K.unbind(1) if order == 1 else ()
 
     def rows(self, table: Tensor) -> Tensor:
         """Each point's row of a table of cells."""
@@ -60,14 +59,26 @@ class ReferencePoints:
             table = table.new_zeros((1, *table.shape[1:]))
         return table[self.cells]
 
+    def inputs(self, block: int) -> list[Tensor]:
+        """The inputs of a block's :meth:`program`, each ``(n,)``."""
+        order, value_map = self.task.order, self.task.basis.plans[block].value_map
+        needed = reads_geometry(value_map, 0 if order == 1 else order)
+        return [*self._X, *(self._geometry if needed else ()), *self._rates]
+
     def program(self, block: int, transposed: bool) -> Program:
-        """The field program that takes :attr:`inputs`."""
+        """A block's field program."""
         basis, order = self.task.basis, self.task.order
         if order < 2 and not transposed:
             return basis.programs[block][order]
-        kind = basis.domain.kind
-        kind = kind if order > 1 else kind._replace(degree=1, affine=True)
-        return field_program(kind, basis.plans[block].degree, order, transposed)
+        return basis.program(basis.plans[block], order, transposed)
+
+    def mixing_terms(self, mixing: Mixing) -> Iterator[tuple[Tensor, Tensor]]:
+        """The ``(n, ndofs)`` columns and weights of each term of the DOF transformations."""
+        orientations, shifts, columns, weights = cast(tuple[Tensor, ...], mixing)
+        turns = self.rows(orientations).long()[:, None] // 2 ** shifts.long() % 8
+        places = turns * len(shifts) + torch.arange(len(shifts), device=turns.device)
+        for k in range(columns.shape[2]):
+            yield columns[..., k].flatten()[places].long(), weights[..., k].flatten()[places]
 
     def _follow(
         self, newton: Program, table: Tensor, X: Tensor, target: Tensor, projector: Sequence[Tensor]
@@ -87,10 +98,10 @@ class ReferencePoints:
             step = torch.stack(interpret(newton, [*X.unbind(1), *given])[:tdim], 1)
             X = X + (step - step.detach())
         if order == 0:
-            return X, X[:, :1], []
+            return X, X[:, :1], list(maps.unbind(1))
         results = interpret(newton, [*X.unbind(1), *given])
         K = torch.stack(results[-tdim * gdim :], 1) * maps[:, :1]
-        offset = results[tdim : tdim + gdim] if tdim < gdim else []
+        offset = results[tdim : tdim + gdim] if tdim < gdim and order > 1 else []
         return X, K, [*maps.unbind(1), *offset]
 
 
@@ -99,19 +110,34 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
     if task.order > 1 and task.result.projected:
         return _by_forward_mode(task, x, c)
     points = ReferencePoints(task, x)
-    inputs = [column[:, None] for column in points.inputs]
     if c.shape[1] == 0:
         c = torch.nn.functional.pad(c, (0, 0, 0, 1))
-    blocks = []
+    blocks, count = [], len(partials(x.shape[1], task.order))
     for i, plan in enumerate(task.basis.on(x.device)):
-        values = c.transpose(1, 2)[:, :, points.rows(plan.dofmap).long()].double()
-        modal = (values @ plan.matrix.T if plan.matrix.numel() else values).unbind(4)
+        modal = _modal(points, plan.layout, c.transpose(1, 2)).unbind(4)
+        inputs = [column[:, None] for column in points.inputs(i)]
         results = interpret(points.program(i, False), [*inputs, *modal])
         # A derivative that vanishes identically still depends on the coefficients, for autograd.
-        blocks.append(torch.stack([result + 0.0 * modal[0] for result in results], 4))
+        y = torch.stack([result + 0.0 * modal[0] for result in results], 4)
+        blocks.append(y.reshape(*y.shape[:3], y.shape[3] * len(results) // count, count))
     stored = torch.cat(blocks, 3).unbind(3)
     y = torch.stack([stored[component] for component in task.basis.space.components], 3)
     return torch.where(points.lost[:, None, None], 0.0, y) + points.nan_if_lost[:, None, None]
+
+
+def _modal(points: ReferencePoints, layout: Layout, c: Tensor) -> Tensor:
+    """``(..., n, ncopies, nmodal)``: the modal coefficients, from ``(..., ndofs)`` DOF values."""
+    dofmap, matrix = cast(tuple[Tensor, ...], layout[:2])
+    dofs = points.rows(dofmap).long()
+    if len(layout.mixing.shifts):
+        terms = [
+            c[..., dofs.gather(2, columns[:, None].expand_as(dofs))] * weights[:, None]
+            for columns, weights in points.mixing_terms(layout.mixing)
+        ]
+        values = sum(terms[1:], terms[0])
+    else:
+        values = c[..., dofs].double()
+    return values @ matrix.T if matrix.numel() else values
 
 
 def _by_forward_mode(task: Task, x: Tensor, c: Tensor) -> Tensor:
@@ -126,14 +152,20 @@ def _by_forward_mode(task: Task, x: Tensor, c: Tensor) -> Tensor:
     return torch.stack([along[axes[-1]][..., known.index(axes[:-1])] for axes in wanted], -1)
 
 
-def _basis(points: ReferencePoints, block: int, plan: DevicePlan, weights: list[Tensor]) -> Tensor:
+def _basis(points: ReferencePoints, block: int, layout: Layout, weights: list[Tensor]) -> Tensor:
     """``(..., n, DOFs per cell)``: sums of the partial derivatives of one block's basis functions.
 
-    ``weights`` has one ``(..., n)`` for each partial derivative.
+    ``weights`` has one ``(..., n)`` for each output of the block's program.
     """
-    results = interpret(points.program(block, True), [*points.inputs, *weights])
-    modal = torch.stack([result + 0.0 * weights[0] for result in results], -1)
-    return modal @ plan.matrix if plan.matrix.numel() else modal
+    results = interpret(points.program(block, True), [*points.inputs(block), *weights])
+    sums = torch.stack([result + 0.0 * weights[0] for result in results], -1)
+    sums = sums @ cast(Tensor, layout.matrix) if len(layout.matrix) else sums
+    if not len(layout.mixing.shifts):
+        return sums
+    mixed = torch.zeros_like(sums)
+    for columns, factors in points.mixing_terms(layout.mixing):
+        mixed = mixed.scatter_add(-1, columns.expand_as(sums), sums * factors)
+    return mixed
 
 
 def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
@@ -141,22 +173,25 @@ def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
     points, basis, (batch, parts) = ReferencePoints(task, x), task.basis, weights.shape[:2]
     weights = torch.where(points.lost[:, None, None], 0.0, weights).permute(3, 4, 0, 1, 2)
     total = x.new_zeros((batch, parts, max(basis.space.ndofs, 1)))
-    for i, plan in enumerate(basis.on(x.device)):
-        dofs = points.rows(plan.dofmap).long()
-        for entry, component in basis.plans[i].targets.tolist():
-            sums = _basis(points, i, plan, list(weights[entry].unbind(0)))
+    for i, (_, layout, value_map, _) in enumerate(basis.on(x.device)):
+        dofs = points.rows(cast(Tensor, layout.dofmap)).long()
+        for entry, copy in basis.plans[i].layout.targets.tolist():
+            entries = range(entry, entry + value_map.width(x.shape[1]))
+            sums = _basis(points, i, layout, [w for k in entries for w in weights[k].unbind(0)])
             sums = sums.reshape(batch, parts, dofs[:, 0].numel())
-            total = total.index_add(2, dofs[:, component].reshape(-1), sums)
+            total = total.index_add(2, dofs[:, copy].reshape(-1), sums)
     return total.narrow(2, 0, basis.space.ndofs).transpose(1, 2)
 
 
 def basis_rows(task: Task, x: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's DOFs and their basis functions' values, for all entries of the value in turn."""
     points, rows = ReferencePoints(task, x), {}
-    for i, plan in enumerate(task.basis.on(x.device)):
-        values = _basis(points, i, plan, [torch.ones_like(points.nan_if_lost)])
-        values, dofs = values + points.nan_if_lost[:, None], points.rows(plan.dofmap).long()
-        for entry, stored in task.basis.plans[i].targets.tolist():
-            rows[entry] = dofs[:, stored], values
+    for i, (_, layout, value_map, _) in enumerate(task.basis.on(x.device)):
+        units = torch.eye(value_map.width(x.shape[1]), dtype=x.dtype, device=x.device)
+        values = _basis(points, i, layout, list(units[..., None].expand(-1, -1, len(x))))
+        values = values + points.nan_if_lost[:, None]
+        dofs = points.rows(cast(Tensor, layout.dofmap)).long()
+        for entry, copy in task.basis.plans[i].layout.targets.tolist():
+            rows |= {entry + k: (dofs[:, copy], own) for k, own in enumerate(values)}
     columns, entries = zip(*(rows[entry] for entry in sorted(rows)))
     return torch.cat(columns, 1), torch.cat(entries, 1)

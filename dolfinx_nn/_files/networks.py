@@ -6,7 +6,6 @@ A file has one mesh. The arrays of its networks are told apart by a prefix.
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -17,12 +16,13 @@ from torch import nn
 
 from dolfinx_nn._evaluate.basis import Basis
 from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._files import elements
 from dolfinx_nn._files.container import Contents, Header, Source, checked, sizes
 from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.network import Network
-from dolfinx_nn._reference.cells import CELLS, check_degree
+from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._search.index import Hints
-from dolfinx_nn._space import MAX_ENTRIES, Block, Element, Ints, Mesh, Space
+from dolfinx_nn._space import MAX_ENTRIES, Block, Ints, Mesh, Space
 
 HINTS_VERSION = 1
 M = TypeVar("M", bound=Model)
@@ -43,8 +43,8 @@ def pack_domain(domain: Domain) -> Contents:
     """A mesh, and unless it is a shard's, the search tables that make loading faster."""
     mesh, (x, nodes) = domain.mesh, domain.owned_rows()
     header: Header = {"cell": mesh.cell, "eps": mesh.eps}
-    header |= {"degrees": [mesh.element.degree], "continuous": [mesh.element.continuous]}
-    arrays = {"element.0": mesh.element.matrix}
+    header |= elements.describe([mesh.element])
+    arrays = elements.arrays(mesh.element, "element.0")
     if domain.comm is None:
         header["search"] = HINTS_VERSION
         arrays |= {f"search.{name}": a for name, a in domain.index.hints._asdict().items()}
@@ -67,10 +67,8 @@ def apply_settings(model: M, header: Header) -> M:
 def pack_field(net: Network, prefix: str = "") -> Contents:
     """A network without its mesh. :meth:`Reader.network` takes the header and the prefix."""
     space, c = net.space, net.effective()
-    elements = [space.mesh.element, *(block.element for block in space.blocks)]
-    header = settings(net) | {
-        "degrees": [element.degree for element in elements],
-        "continuous": [element.continuous for element in elements],
+    header = elements.describe([space.mesh.element, *(block.element for block in space.blocks)])
+    header |= settings(net) | {
         "value_shape": space.value_shape,
         "components": space.components,
         "batch": tuple(c.shape[:-1]),
@@ -82,7 +80,11 @@ def pack_field(net: Network, prefix: str = "") -> Contents:
     rows |= {f"dofmap.{i}": dofmap for i, dofmap in enumerate(net.basis.global_dofmaps(), 1)}
     if net.fixed is not None:
         rows["fixed"] = net.fixed.numpy(force=True)
-    arrays = {f"{prefix}element.{i}": e.matrix for i, e in enumerate(elements[1:], 1)}
+    arrays = {}
+    for i, block in enumerate(space.blocks, 1):
+        arrays |= elements.arrays(block.element, f"{prefix}element.{i}")
+        if block.orientations is not None:
+            rows[f"orientations.{i}"] = block.orientations
     return Contents(header, arrays, {prefix + name: array for name, array in rows.items()})
 
 
@@ -136,18 +138,11 @@ class Reader:
         basis = Basis(self.domain, space.rebuilt(mesh.x, mesh.nodes, dofmaps, space.ndofs))
         return apply_settings(Network(basis, c, fixed=fixed), header)
 
-    def _read_element(self, header: Header, prefix: str, i: int) -> Element:
-        cell, degree = self.header["cell"], operator.index(header["degrees"][i])
-        check_degree(cell, degree, geometry=i == 0)
-        shape = (CELLS[cell].nmodes(degree),) * 2
-        matrix = checked(self.source.rows(f"{prefix}element.{i}"), "float64", shape)
-        return Element(degree, matrix, bool(header["continuous"][i]))
-
     def _read_indices(self, name: str, shape: tuple[int | None, ...], target: str) -> Ints:
         return checked(self.rows(name), "int32 int64", shape, self.source.shapes[target][0])
 
     def _read_mesh(self) -> Mesh:
-        header, element = self.header, self._read_element(self.header, "", 0)
+        header, element = self.header, elements.read(self.source, self.header, "", 0)
         x = checked(self.rows("x"), "float64", (None, None))
         nodes = self._read_indices("nodes", (None, len(element.matrix)), "x")
         mesh = Mesh(header["cell"], x, nodes, element, float(header["eps"]))
@@ -158,23 +153,37 @@ class Reader:
     def _read_field(self, mesh: Mesh, header: Header, prefix: str) -> FieldRows:
         values, blocks = f"{prefix}coefficients", []
         for i in range(1, len(header["degrees"])):
-            element = self._read_element(header, prefix, i)
-            rows = mesh.ncells, None, len(element.matrix)
-            blocks.append(Block(element, self._read_indices(f"{prefix}dofmap.{i}", rows, values)))
+            element, turned = elements.read(self.source, header, prefix, i), None
+            rows = mesh.ncells, None, element.matrix.shape[1]
+            dofmap = self._read_indices(f"{prefix}dofmap.{i}", rows, values)
+            if element.transformations is not None:
+                turned = checked(self.rows(f"{prefix}orientations.{i}"), "int32", rows[:1], 1 << 30)
+            blocks.append(Block(element, dofmap, turned))
         shape, components, batch = (
             sizes(header[k]) for k in ("value_shape", "components", "batch")
         )
         c = checked(self.rows(values), "float32 float64", (None, math.prod(batch), None))
-        stored = range(sum(block.dofmap.shape[1] for block in blocks))
+        space = Space(mesh, tuple(blocks), self.source.shapes[values][0], shape, components)
+        stored = range(space.stored(len(blocks) - 1).stop)
         if not (
             all(block.dofmap.shape[1] for block in blocks)
             and 0 < len(stored) <= len(components) == math.prod(shape)
             and set(components) == set(stored)
+            and all(_in_a_row(space, i) for i in range(len(blocks)))
             and c.shape[2] in (1, 2)
         ):
             raise ValueError("its header does not fit its arrays")
         c, fixed = c.view(np.result_type(c, 1j)) if c.shape[2] == 2 else c, None
         if header["fixed"]:
             fixed = checked(self.rows(f"{prefix}fixed"), "bool", (len(c),)).view(np.uint8) > 0
-        space = Space(mesh, tuple(blocks), self.source.shapes[values][0], shape, components)
         return FieldRows(space, np.ascontiguousarray(c[..., 0].T).reshape(*batch, len(c)), fixed)
+
+
+def _in_a_row(space: Space, block: int) -> bool:
+    """Whether the entries that a vector element gives together lie together in the value."""
+    width = space.blocks[block].element.value_map.width(space.mesh.gdim)
+    given = [k for k in space.components if k in space.stored(block)]
+    start = space.components.index(given[0])
+    return width == 1 or given == [*space.stored(block)] == [
+        *space.components[start:][: len(given)]
+    ]

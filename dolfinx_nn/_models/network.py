@@ -133,10 +133,7 @@ class Network(Model):
     def extra_repr(self) -> str:
         """Describe the field."""
         mesh, c = self.space.mesh, self.coefficients
-        elements = " x ".join(
-            f"{'P' if block.element.continuous else 'DG'}{block.element.degree}"
-            for block in self.space.blocks
-        )
+        elements = " x ".join(block.element.label for block in self.space.blocks)
         held = "" if self.dirichlet is None else f", fixed={int(self.dirichlet.mask.sum())}"
         tolerance = f", tolerance={self.tolerance}" if self.tolerance else ""
         return (

@@ -14,7 +14,7 @@ from dolfinx_nn._models.network import Network
 from dolfinx_nn._mpi.collectives import agree, allgather_rows, raise_together
 from dolfinx_nn._mpi.memory import available_memory
 from dolfinx_nn._mpi.partition import Partition
-from dolfinx_nn._space import MAX_ENTRIES
+from dolfinx_nn._space import MAX_ENTRIES, Block
 
 
 def join(
@@ -43,7 +43,12 @@ def join(
         own = part.numbered(np.int32)
         tables = own.mesh.x, own.mesh.nodes, *(block.dofmap for block in own.blocks)
         x, nodes, *dofmaps = (allgather_rows(comm, table, root) for table in tables)
-        space = own.rebuilt(x, nodes, dofmaps, own.ndofs)
+        turned = [
+            None if b.orientations is None else allgather_rows(comm, b.orientations, root)
+            for b in own.blocks
+        ]
+        blocks = map(Block, (block.element for block in own.blocks), dofmaps, turned)
+        space = replace(own, mesh=replace(own.mesh, x=x, nodes=nodes), blocks=tuple(blocks))
         c = np.ascontiguousarray(allgather_rows(comm, c.T, root).T)
         fixed = None if fixed is None else allgather_rows(comm, fixed, root)
     with raise_together(comm):

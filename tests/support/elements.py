@@ -50,4 +50,4 @@ def make(name, cell, degree=None, dtype=np.float64):
         return element("serendipity", degree, shape=(tdim,))
     if name == "broken RT":
         return element("RT", degree, discontinuous=True)
-    return element(name, degree)
+    return element(basix.ElementFamily.Hermite if name == "Hermite" else name, degree)

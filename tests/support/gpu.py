@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 import dolfinx_nn as dnn
 from dolfinx_nn._evaluate import backend, cuda, search
-from support import fields, meshes, oracle
+from support import elements, fields, meshes, oracle
 from support.fields import distance
 
 
@@ -28,6 +28,8 @@ def simulate():
         fields.random(meshes.box(MPI.COMM_SELF, cell, 2, order=order, warp=warp), 3, (2,))
         for cell, order, warp in cases
     ]
+    shuffled = meshes.box(MPI.COMM_SELF, "tetrahedron", 1, shuffle=True)
+    us.append(fields.random(shuffled, elements.make("N1curl", "tetrahedron")))
     nets = [dnn.to_torch(u, outside="nan") for u in us]
     corners = [u.function_space.mesh.geometry.x[:8] for u in us]
     owners = [net.locate(x) for net, x in zip(nets, corners)]
