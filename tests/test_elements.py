@@ -125,6 +125,12 @@ def test_transposes_matrices_and_transforms(name, cell, shape, count):
     assert (tangent * w).sum().item() == pytest.approx(expected, rel=1e-10)
 
 
+def test_compile():
+    net = dnn.to_torch(field("RT", "triangle", "surface"))
+    x, _ = net.sample(5, generator=torch.manual_seed(0))
+    assert distance(torch.compile(net, backend="eager", fullgraph=True)(x), net(x)) < 1e-12
+
+
 def test_gradcheck():
     net = dnn.to_torch(field("N1curl", "triangle", "curved"))
     x, _ = net.sample(3, generator=torch.manual_seed(0))

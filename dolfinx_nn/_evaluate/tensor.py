@@ -112,14 +112,15 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
     points = ReferencePoints(task, x)
     if c.shape[1] == 0:
         c = torch.nn.functional.pad(c, (0, 0, 0, 1))
-    blocks, count = [], len(partials(x.shape[1], task.order))
+    blocks = []
     for i, plan in enumerate(task.basis.on(x.device)):
         modal = _modal(points, plan.layout, c.transpose(1, 2)).unbind(4)
         inputs = [column[:, None] for column in points.inputs(i)]
         results = interpret(points.program(i, False), [*inputs, *modal])
         # A derivative that vanishes identically still depends on the coefficients, for autograd.
         y = torch.stack([result + 0.0 * modal[0] for result in results], 4)
-        blocks.append(y.reshape(*y.shape[:3], y.shape[3] * len(results) // count, count))
+        width = plan.value_map.width(x.shape[1])
+        blocks.append(y.reshape(*y.shape[:3], y.shape[3] * width, len(results) // width))
     stored = torch.cat(blocks, 3).unbind(3)
     y = torch.stack([stored[component] for component in task.basis.space.components], 3)
     return torch.where(points.lost[:, None, None], 0.0, y) + points.nan_if_lost[:, None, None]
