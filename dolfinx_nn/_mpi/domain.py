@@ -42,9 +42,9 @@ class ShardDomain(Domain):
         with raise_together(comm):
             super().__init__(mesh)
         self.comm, self.cells, self.nodes = shared_duplicate(comm), cells, nodes
-        self.router = Router(self.comm, self.index)
         boxes = np.array(comm.allgather(self.bounds))
         self.bounds = np.array([boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)])
+        self.router = Router(self.comm, self.index, self.bounds)
 
     def locate(self, x: TensorLike, outside: Outside, device: torch.device) -> ShardPoints:
         """Find the rank and the cell of each point. Collective."""

@@ -41,7 +41,7 @@ class ShardPoints(Points):
         outside: Outside,
     ) -> None:
         self._assignment, self._lost = assignment, torch.from_numpy(assignment.lost)
-        # This rank's own points, and then those that each transfer brings.
+        # The points that stay or are dispatched here, and then those that each transfer brings.
         self._parts: list[Points] = []
         result = SearchResult(assignment.located, False, len(assignment.lost) > 0)
         super().__init__(domain, x, shape, result, outside)
@@ -55,14 +55,16 @@ class ShardPoints(Points):
     @property
     def lost(self) -> Tensor:
         """``(n,)`` bool: which points have no cell. Needs no other rank."""
-        lost = torch.zeros(len(self._assignment.located.cells), dtype=torch.bool)
-        return lost.index_fill(0, self._lost, True)
+        return torch.zeros(math.prod(self.shape), dtype=torch.bool).index_fill(0, self._lost, True)
 
     def on_owners(
         self, answer: Callable[..., Tensor], axis: int, missing: float, *data: Tensor
     ) -> Tensor:
         """Have each point's rank answer for it, and bring the answers into the callers' order."""
-        y = answer(self._parts[0], *data)
+        y = answer(self._parts[0], *map(self._dispatched, data))
+        if dispatch := self._assignment.dispatch:
+            y = send(dispatch.route.reverse(), y, axis)
+            y = y.index_select(axis, torch.from_numpy(dispatch.places))
         for transfer, part in zip(self._assignment.transfers, self._parts[1:]):
             places = torch.from_numpy(transfer.points)
             arrived = [send(transfer.route, rows.index_select(0, places)) for rows in data]
@@ -120,8 +122,11 @@ class ShardPoints(Points):
             )
         super()._attach(x.detach().requires_grad_() if recorded > x.requires_grad else x)
         transfers, x = self._assignment.transfers, self.x
-        # Without cells there are no stand-ins, whose derivatives would be finite.
-        tensors = [x.detach() if transfers and self.domain.mesh.ncells == 0 else x]
+        if dispatch := self._assignment.dispatch:
+            tensors = [self._dispatched(x) if recorded else torch.from_numpy(dispatch.arrived)]
+        else:
+            # Without cells there are no stand-ins, whose derivatives would be finite.
+            tensors = [x.detach() if transfers and self.domain.mesh.ncells == 0 else x]
         for transfer in transfers:
             if recorded:
                 tensors.append(send(transfer.route, x[torch.from_numpy(transfer.points)]))
@@ -135,6 +140,13 @@ class ShardPoints(Points):
                 Points(self.domain, x, x.shape[:1], result, NAN)
                 for x, result in zip(tensors, results)
             ]
+
+    def _dispatched(self, rows: Tensor) -> Tensor:
+        """The rows for the points of the first part."""
+        if not (dispatch := self._assignment.dispatch):
+            return rows
+        places = torch.from_numpy(dispatch.places).long()
+        return send(dispatch.route, torch.empty_like(rows).index_copy(0, places, rows))
 
     def _field(self, basis: Basis, c: Tensor, order: int) -> Tensor:
         local = basis.with_ghosts(c)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,12 @@ from mpi4py import MPI
 
 from dolfinx_nn._evaluate.search import SearchResult
 from dolfinx_nn._mpi.collectives import Route, allgather_rows, any_rank
+from dolfinx_nn._mpi.owners import OwnerGrid
 from dolfinx_nn._search.candidates import Outlines, outline
 from dolfinx_nn._search.index import INSIDE, Index, Located, locate, relative_rounding
 from dolfinx_nn._space import Floats, Ints
+
+_MANY = 2000
 
 
 class Transfer(NamedTuple):
@@ -32,15 +36,31 @@ class Transfer(NamedTuple):
     scores: Floats
 
 
+class Dispatch(NamedTuple):
+    """All of a rank's points, on their way to the ranks that probably hold them.
+
+    Attributes:
+        places: Where each point stands in the order of the route.
+        route: How they travel.
+        arrived: The points that come to this rank.
+    """
+
+    places: Ints
+    route: Route
+    arrived: Floats
+
+
 class Assignment(NamedTuple):
     """Who answers for each of a rank's points.
 
     Attributes:
-        located: Where they lie in its own cells, with a stand-in for those not clearly there.
-        transfers: Where those others go. All ranks have equally many transfers.
+        dispatch: If many points are another rank's, where all go first. Otherwise they stay.
+        located: Where the points that are then here lie, with a stand-in for each doubtful one.
+        transfers: Where the doubtful ones go. All ranks have equally many transfers.
         lost: The points that no rank answers for.
     """
 
+    dispatch: Dispatch | None
     located: Located
     transfers: list[Transfer]
     lost: Ints
@@ -49,31 +69,50 @@ class Assignment(NamedTuple):
 class Router:
     """Knows a few boxes around each rank's cells. Making one is collective."""
 
-    def __init__(self, comm: MPI.Comm, index: Index) -> None:
+    def __init__(self, comm: MPI.Comm, index: Index, bounds: Floats) -> None:
         self._comm, self._index, own = comm, index, outline(index)
+        self._bounds = bounds
         parts = allgather_rows(comm, np.full(len(own), comm.rank))
         self._outlines = Outlines(allgather_rows(comm, own), parts)
 
     def assign(self, x: Floats, eps: float, reach: float) -> Assignment:
         """Share out the points, by the rule of the serial search. Collective."""
-        found, unsettled = locate(self._index, x, eps, quick=True)
-        transfers, left = [], np.flatnonzero(found.states if unsettled else [])
+        dispatch = self._dispatch(x)
+        found, _ = locate(self._index, dispatch.arrived if dispatch else x, eps, quick=True)
+        doubtful = found.states != INSIDE
+        transfers, left = [], np.flatnonzero(doubtful)
         if self._index.geometry.mesh.ncells:
-            found.cells[left], found.states[left] = 0, INSIDE
-            for column in found.X.T:
-                column[left] = 0.25
+            found.cells[left], found.states[left], found.X[left] = 0, INSIDE, 0.25
+        if dispatch:
+            left = np.flatnonzero(dispatch.route.reverse().send(doubtful).take(dispatch.places))
         for distance in sorted({0.0, reach}):
             if any_rank(self._comm, len(left)):
                 transfer = self._ask(x.take(left, axis=0), eps, distance)
                 transfers.append(transfer._replace(points=left[transfer.points]))
                 left = np.delete(left, transfer.points)
-        return Assignment(found, transfers, left)
+        return Assignment(dispatch, found, transfers, left)
 
     def distances(self, x: Floats, eps: float) -> Floats:
         """How far points outside are from the mesh. Collective."""
         transfer, distances = self._ask(x, eps, np.inf), np.full(len(x), np.inf)
         distances[transfer.points] = -transfer.scores
         return distances
+
+    @cached_property
+    def _grid(self) -> OwnerGrid:
+        return OwnerGrid(self._comm, self._index, self._bounds)
+
+    def _dispatch(self, x: Floats) -> Dispatch | None:
+        """Send all points to their probable ranks, if a sample shows that this is worth it."""
+        comm = self._comm
+        if comm.size == 1 or not any_rank(comm, len(x) >= _MANY):
+            return None
+        foreign = self._grid.guess(x[:: 1 + len(x) // 256]) != comm.rank
+        if not any_rank(comm, len(x) >= _MANY and foreign.mean() > 0.05):
+            return None
+        ordered, places, counts = self._grid.sort(x)
+        route = Route.plan(comm, counts)
+        return Dispatch(places, route, route.send(ordered))
 
     def _ask(self, x: Floats, eps: float, reach: float) -> Transfer:
         """Send each point to all ranks that may hold it, and choose the best answer."""

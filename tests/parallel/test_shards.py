@@ -76,6 +76,24 @@ def test_outside_points(u):
         torch.testing.assert_close(*results, equal_nan=True, rtol=0, atol=1e-11)
 
 
+@pytest.mark.parametrize(("cell", "n"), [("triangle", 1), ("triangle", 9), ("tetrahedron", 3)])
+def test_many_scattered_points(cell, n):
+    u = fields.random(meshes.box(COMM, cell, n, jitter=0.1), 1, discontinuous=True)
+    net, whole = (dnn.to_torch(u, outside=-1.0, gather=g) for g in (False, True))
+    x = own_points(net.gdim, 5000, -0.05, 1.05)
+    x[::7], x[:1] = (2 * x[::7]).round() / 2, np.nan
+    net.tolerance = whole.tolerance = 0.01
+    assert net.search(x)._assignment.dispatch is not None
+    assert torch.equal(net.locate(x), whole.locate(x).long())
+    assert distance(net(x), whole(x)) < 1e-13
+    x.requires_grad_()
+    ours, theirs = (
+        torch.autograd.grad(f(x).square().sum(), (x, f.coefficients)) for f in (net, whole)
+    )
+    assert distance(ours[0], theirs[0]) < 1e-11
+    assert distance(joined(ours[1]), COMM.allreduce(theirs[1])) < 1e-10
+
+
 def test_bad_input_on_one_rank_is_raised_on_all(u):
     net = dnn.to_torch(u, gather=False)
     with pytest.raises(ValueError, match="Points must have shape"):
