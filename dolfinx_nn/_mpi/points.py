@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,7 +84,9 @@ class ShardPoints(Points):
         """The rows of this rank's points, with a column for each global DOF."""
         with raise_together(self.domain.comm):
             check_size(basis.space, sum(len(part.x) for part in self._parts))
-        rows, numbers = {part: part.rows(basis) for part in self._parts}, basis.global_dofs()
+        rows = {part: part.rows(basis) for part in self._parts}
+        # A rank without cells names DOF 0 for its own points, until their owners answer.
+        numbers = np.append(basis.global_dofs(), 0)
         columns = self.on_owners(lambda part: torch.from_numpy(numbers)[rows[part][0]], 0, 0)
         entries = self.on_owners(lambda part: rows[part][1], 0, math.nan)
         return compress(basis.space, columns, entries.detach(), basis.total)
