@@ -6,7 +6,6 @@ import os
 import numpy as np
 import pytest
 import torch
-import ufl
 from dolfinx import fem
 from mpi4py import MPI
 from torch import nn
@@ -58,21 +57,6 @@ def test_dirichlet_values_survive_any_optimiser(make):
     assert (before[:, 1] - 0.7).abs().max() < 1e-14
     part = dnn.to_torch(w.sub(0), bcs=[bc])
     assert (part(WALL, 0 * part.coefficients)[:, 1] - 0.7).abs().max() < 1e-14
-
-
-@pytest.mark.parametrize("more", [(), (nn.Dropout(0.3),)])
-def test_corrected(more):
-    u = fields.random(meshes.box(COMM, "triangle", 3, jitter=0.1), 3, (2,))
-    net = dnn.to_torch(u, bcs=[problems.dirichlet(u.function_space.sub(0), 0.7, left)])
-    model = dnn.Corrected(net, mlp(2, *more))
-    x = net.sample(100)[0]
-    assert torch.equal(model(x), net(x))
-    model(x).square().sum().backward()
-    assert all(p.grad.abs().max() > 1e-3 for p in model.model.parameters())
-    torch.optim.AdamW(model.parameters(), 0.1).step()
-    change = (model(WALL) - net(WALL)).abs().amax(0)
-    assert change[0] < 1e-14 and change[1] > 1e-2
-    assert (model(x) - net(x))[:, 0].abs().max() > 1e-2
 
 
 @pytest.mark.parametrize("norm", ["L2", "H1"])
@@ -158,23 +142,3 @@ def test_to_function_gives_no_zeros_for_uncovered_points():
         with pytest.raises(ValueError, match="9 of 9 points"):
             dnn.to_function(model, V)
     assert distance(dnn.to_function(layers, u.function_space).x.array, u.x.array) < 1e-14
-
-
-def test_training_on_the_residual_does_not_depend_on_the_mesh():
-    def losses(n):
-        u = fem.Function(fem.functionspace(meshes.box(COMM, "triangle", n), ("Lagrange", 2)))
-        v = ufl.TestFunction(u.function_space)
-        F = (ufl.inner(ufl.grad(u), ufl.grad(v)) - v) * ufl.dx
-        loss = dnn.residual_loss(F, u, [problems.dirichlet(u.function_space, 0.0, left)])
-        model, history = mlp(), []
-        optimiser = torch.optim.SGD(model.parameters(), 0.02)
-        for _ in range(30):
-            optimiser.zero_grad()
-            (value := loss(model)).backward()
-            optimiser.step()
-            history.append(value.item())
-        return history
-
-    coarse, fine = losses(4), losses(32)
-    assert fine == pytest.approx(coarse, rel=0.02)
-    assert fine[-1] < 0.25 * fine[0]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dolfinx_nn._inputs import TensorLike
 from dolfinx_nn._layers.layered import Layered
 
-Model = Callable[[Tensor], Any]
+Model = Callable[[Tensor], TensorLike]
 
 
 def as_field(model: Model, x: Tensor, value_shape: tuple[int, ...]) -> Tensor:
@@ -20,7 +20,7 @@ def as_field(model: Model, x: Tensor, value_shape: tuple[int, ...]) -> Tensor:
     Raises:
         ValueError: If it gives another number of values.
     """
-    y = torch.as_tensor(model.field(x) if isinstance(model, Layered) else model(_for(model, x)))
+    y = torch.as_tensor(model.field(x) if isinstance(model, Layered) else model(as_input(model, x)))
     if y.shape[:1] != x.shape[:1] or math.prod(y.shape[1:]) != math.prod(value_shape):
         raise ValueError(
             f"For points of shape {tuple(x.shape)}, the model must give values of shape "
@@ -29,8 +29,8 @@ def as_field(model: Model, x: Tensor, value_shape: tuple[int, ...]) -> Tensor:
     return y.reshape(x.shape[:1] + value_shape).to(x.device)
 
 
-def _for(model: Model, x: Tensor) -> Tensor:
-    """The points as a module takes them. Rounding would cost a network its small cells."""
+def as_input(model: Model, x: Tensor) -> Tensor:
+    """A tensor as a module takes it. Rounding would cost a network its small cells."""
     parameter = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     if parameter is None:
         return x

@@ -1,9 +1,8 @@
-"""Surrogates and the residual loss. The serial suite runs these too."""
+"""Surrogates of distributed snapshots. The serial suite runs these too."""
 
 import numpy as np
 import pytest
 import torch
-import ufl
 from dolfinx import fem
 from mpi4py import MPI
 from torch import nn
@@ -75,40 +74,6 @@ def test_varying_dirichlet_data(family):
     assert distance(s(mu, [0, 0.3]), 0.25 + mu[:, 1]) < 1e-6
     with pytest.raises(ValueError, match="one for each snapshot"):
         dnn.Surrogate.from_snapshots(mu[:-1], snapshots)
-
-
-def test_the_loss_of_a_linear_problem_is_its_error(family):
-    _, _, bcs, solve = family
-    exact = solve([1.0, 0.0])
-    V = exact.function_space
-    u, v, w = fem.Function(V), ufl.TestFunction(V), ufl.TrialFunction(V)
-    energy = ufl.inner(ufl.grad(w), ufl.grad(v)) * ufl.dx
-    loss = dnn.residual_loss(ufl.action(energy, u) - v * ufl.dx, u, bcs, inner=energy)
-    assert loss(dnn.to_torch(exact)) < 1e-25
-    other = oracle.randomise(exact.copy())
-    form = fem.form(ufl.inner(ufl.grad(other - exact), ufl.grad(other - exact)) * ufl.dx)
-    assert loss(dnn.to_torch(other)).item() == pytest.approx(
-        COMM.allreduce(fem.assemble_scalar(form))
-    )
-    assert not u.x.array.any()
-
-
-def test_gradients_of_a_nonlinear_loss():
-    u = fields.random(meshes.box(COMM, "triangle", 2), 2)
-    v = ufl.TestFunction(u.function_space)
-    F = ((1 + u**2) * ufl.inner(ufl.grad(u), ufl.grad(v)) + u.dx(0) * v - v) * ufl.dx
-    loss = dnn.residual_loss(
-        F, u, [problems.dirichlet(u.function_space, 1.0, lambda x: x[0] < 1e-9)]
-    )
-    net, shard = dnn.to_torch(u), dnn.to_torch(u, gather=False)
-    assert torch.autograd.gradcheck(loss, net.coefficients)
-    a = torch.tensor([0.3, -0.8], dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda a: loss(lambda x: torch.sin(x @ a)), a)
-    (expected,) = torch.autograd.grad(loss(net.coefficients), net.coefficients)
-    for model in (net, lambda x: net(x)):
-        assert distance(torch.autograd.grad(loss(model), net.coefficients)[0], expected) < 1e-11
-    loss(shard).backward()
-    assert distance(torch.cat(COMM.allgather(shard.coefficients.grad)), expected) < 1e-11
 
 
 @pytest.mark.parametrize("cell", ["triangle", "hexahedron"])

@@ -1,0 +1,100 @@
+"""Learnt corrections of fields and surrogates."""
+
+import numpy as np
+import pytest
+import torch
+from mpi4py import MPI
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import dolfinx_nn as dnn
+from support import fields, meshes, oracle, problems
+from support.fields import distance
+
+WALL = np.column_stack([np.zeros(17), np.linspace(0.013, 0.99, 17)])
+MU = torch.tensor([[1.5], [3.0], [2.2]], dtype=torch.float64)
+
+
+class Mlp(nn.Module):
+    def __init__(self, inputs=2, dropout=0.0):
+        super().__init__()
+        self.a, self.b, self.dropout = nn.Linear(inputs, 24), nn.Linear(24, 2), dropout
+
+    def forward(self, x):
+        return self.b(nn.functional.dropout(self.a(x).tanh(), self.dropout, self.training))
+
+
+class BranchAndTrunk(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch, self.trunk = Mlp(1), Mlp(2)
+
+    def forward(self, mu, x):
+        return self.branch(mu)[:, None] * self.trunk(x)
+
+
+@pytest.fixture(scope="module")
+def bases():
+    u = fields.random(meshes.box(MPI.COMM_SELF, "triangle", 3, jitter=0.1), 3, (2,))
+    bcs = [problems.dirichlet(u.function_space.sub(0), 0.7, lambda x: x[0] < 1e-9)]
+    nets = [dnn.to_torch(oracle.randomise(u.copy(), seed), bcs=bcs) for seed in range(3)]
+    return {"field": nets[0], "surrogate": dnn.Surrogate.from_snapshots([1, 2, 4], nets)}
+
+
+CASES = [
+    ("field", Mlp),
+    ("field", lambda: Mlp(dropout=0.5)),
+    ("surrogate", lambda: Mlp(3, 0.5)),
+    ("surrogate", BranchAndTrunk),
+]
+
+
+@pytest.mark.parametrize(("kind", "make"), CASES)
+def test_it_starts_at_the_field_and_keeps_its_dirichlet_values(bases, kind, make, tmp_path):
+    torch.manual_seed(0)
+    net, mu = bases[kind], (MU,) if kind == "surrogate" else ()
+    model, x = dnn.Corrected(net, make().double()), net.sample(100)[0]
+    assert torch.equal(model(*mu, x), net(*mu, x))
+    assert torch.equal(model.grad(*mu, x), net.grad(*mu, x))
+    model(*mu, x).square().sum().backward()
+    assert all(p.grad.abs().max() > 1e-3 for p in model.model.parameters())
+    torch.optim.AdamW(model.parameters(), 0.1).step()
+    change = (model(*mu, WALL) - net(*mu, WALL)).abs().reshape(-1, 2).amax(0)
+    assert change[0] < 1e-14 and change[1] > 1e-2
+
+    y = model.eval()(*mu, x)
+    assert (y - net(*mu, x))[..., 0].abs().max() > 1e-2
+    steps = 1e-6 * torch.eye(2, dtype=torch.float64)
+    slopes = torch.stack([model(*mu, x + h) - model(*mu, x - h) for h in steps], -1) / 2e-6
+    assert distance(model.at(x).grad(*mu), slopes) < 1e-7
+
+    dnn.save(model, tmp_path / "c")
+    with pytest.raises(ValueError, match=r"model=\.\.\."):
+        dnn.load(tmp_path / "c")
+    averaged = AveragedModel(model, use_buffers=True)
+    for _ in range(3):
+        averaged.update_parameters(model)
+    for same in (dnn.load(tmp_path / "c", model=make().double()).eval(), averaged, model):
+        assert distance(same(*mu, x), y) < 1e-14
+    assert distance(model.float()(*mu, x), y) < 1e-5
+
+
+def test_points_outside(bases):
+    model = dnn.Corrected(bases["field"], Mlp().double())
+    nn.init.normal_(model.model.b.weight, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(ValueError, match="outside the mesh"):
+        model([1.5, 0.5])
+    model.outside = "nearest"
+    assert distance(model([1.5, 0.5]), model([1.0, 0.5])) < 1e-14
+    model.outside = 3.0
+    y = model([[1.5, 0.5], [np.nan, 0.5], [0.5, 0.5]])
+    y.sum().backward()
+    assert (y[:2] == 3).all() and model.model.a.weight.grad.isfinite().all()
+    assert bases["field"].outside == "raise"
+
+
+def test_a_wrong_module_is_refused_at_once(bases):
+    with pytest.raises(ValueError, match="must give values of shape"):
+        dnn.Corrected(bases["field"], nn.Linear(2, 3))
+    with pytest.raises(TypeError, match=r"takes the arguments \(mu, x\)"):
+        dnn.Corrected(bases["surrogate"], Mlp(3))(WALL)

@@ -1,0 +1,198 @@
+"""Surrogates that interpolate snapshots."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from dolfinx import fem
+from mpi4py import MPI
+from torch.optim.swa_utils import AveragedModel
+
+import dolfinx_nn as dnn
+from support import fields, meshes, problems
+from support.fields import distance
+
+COMM = MPI.COMM_SELF
+X = np.random.default_rng(0).random((50, 2))
+
+
+def space(side=1.0, n=4):
+    msh = meshes.box(COMM, "triangle", n)
+    msh.geometry.x[:] *= side
+    return fem.functionspace(msh, ("Lagrange", 2))
+
+
+def interpolated(V, f):
+    u = fem.Function(V)
+    u.interpolate(f)
+    return u
+
+
+@pytest.fixture(scope="module")
+def wave():
+    V = space()
+    return lambda k: interpolated(V, lambda x: 2 + np.sin((1 + 3 * k) * x[0]))
+
+
+@pytest.fixture(scope="module")
+def surrogate(wave):
+    mu = np.linspace(0, 1, 9)
+    return dnn.Surrogate.from_snapshots(mu, [wave(k) for k in mu])
+
+
+def worst(s, solve, unseen):
+    return max(distance(s.coefficients([k])[0], solve(k).x.array) for k in unseen)
+
+
+@pytest.mark.parametrize(("side", "count"), [(1, 12), (1, 200), (0.01, 16), (1e-6, 16), (1e4, 16)])
+def test_more_snapshots_and_other_units_do_no_harm(side, count):
+    """There are 81 DOFs, so 200 snapshots exhaust the space."""
+    V = space(side)
+    diffusion = problems.diffusion(V, [problems.dirichlet(V, 0.0, lambda x: x[0] < 1e-9 * side)])
+
+    def solve(t):
+        u = diffusion([0.1 * side**2, 0.1 * side * t])
+        u.x.array[:] += 280 + 60 * t
+        return u
+
+    mu = np.linspace(0, 1, count)
+    s = dnn.Surrogate.from_snapshots(mu, [solve(t) for t in mu])
+    assert s.rank < 8 and s.leave_one_out_error < 2e-5
+    assert worst(s, solve, (0.04, 0.31, 0.52, 0.97)) < 2e-6 * 300
+
+
+@pytest.mark.parametrize("gap", [0, 1e-16, 1e-9, 1e-6, 1e-4])
+def test_near_duplicates_count_as_one(wave, surrogate, gap):
+    mu = np.r_[np.linspace(0, 1, 9), np.linspace(0, 1, 9) + gap]
+    s, unseen = dnn.Surrogate.from_snapshots(mu, [wave(k) for k in mu]), (0.05, 0.33, 0.55, 0.95)
+    assert worst(s, wave, unseen) < 1.5 * worst(surrogate, wave, unseen) < 1e-3
+    assert worst(s, wave, mu) < 1e-6
+    assert s.leave_one_out_error > 0.5 * worst(s, wave, unseen)
+
+
+def test_contradicting_snapshots_are_reported(wave):
+    with pytest.warns(RuntimeWarning, match="Snapshot 3 is reproduced only"):
+        dnn.Surrogate.from_snapshots([0, 0.5, 1, 1], [wave(k) for k in (0, 0.5, 1, 0.9)])
+
+
+def test_the_leave_one_out_error_is_that_of_refitting(wave):
+    mu = np.random.default_rng(3).random((8, 2))
+    snapshots, errors = [wave(a * b + 0.2 * a) for a, b in mu], []
+    for i, u in enumerate(snapshots):
+        s = dnn.Surrogate.from_snapshots(np.delete(mu, i, 0), snapshots[:i] + snapshots[i + 1 :])
+        s.extrapolate, other = True, u.copy()
+        other.x.array[:] = s.coefficients(mu[i : i + 1])[0].detach()
+        errors.append(problems.squared_h1(other - u) / problems.squared_h1(u))
+    found = dnn.Surrogate.from_snapshots(mu, snapshots).leave_one_out_error
+    assert found == pytest.approx(np.sqrt(np.mean(errors)), rel=0.05)
+
+
+@pytest.mark.parametrize("convert", [list, lambda functions: [dnn.to_torch(u) for u in functions]])
+def test_tol_holds_in_each_field(convert):
+    msh = space().mesh
+    W = fem.functionspace(msh, fields.taylor_hood(msh, 2))
+
+    def flow(k):
+        w = fem.Function(W)
+        w.sub(0).interpolate(lambda x: 1e-4 * np.array([np.sin(5 * k * x[0]), np.cos(k * x[1])]))
+        w.sub(1).interpolate(lambda x: 1e5 + 1e3 * k * x[0])
+        return w
+
+    mu = np.linspace(1, 2, 10)
+    s = dnn.Surrogate.from_snapshots(mu, convert([flow(k) for k in mu]))
+    errors = (s(mu[3:4], X)[0] - dnn.to_torch(flow(mu[3]))(X)).abs().amax(0)
+    assert (errors < 2e-6 * torch.tensor([1e-4, 1e-4, 1e5])).all()
+
+
+def test_parameters_out_of_range_are_refused(wave, tmp_path):
+    mu = np.linspace(0, 1, 6)
+    s = dnn.Surrogate.from_snapshots(np.c_[mu, 0 * mu + 0.3], [wave(k) for k in mu])
+    s(torch.tensor([[-0.09, 0.3], [1.09, 0.3]]), X)
+    for row, words in (
+        ([1.2, 0.3], "range is 0 to 1"),
+        ([0.5, 0.31], "always 0.3"),
+        ([np.nan, 0.3], "nan"),
+    ):
+        for query in (lambda mu: s(mu, X), s.at(X), s.coefficients):
+            with pytest.raises(ValueError, match=words):
+                query([[0.5, 0.3], row])
+    with pytest.raises(ValueError, match="outside the surrogate's ranges"):
+        torch.func.jacrev(s.weights)(torch.tensor([[2.0, 0.3]]))
+    s.extrapolate = True
+    dnn.save(s, tmp_path / "s")
+    assert (
+        distance(dnn.load(tmp_path / "s").coefficients([[1.15, 0.3]])[0], wave(1.15).x.array) < 0.05
+    )
+
+
+def test_pytorch_cannot_round_or_average_its_constants(wave):
+    times = 1.7e9 + 60 * np.arange(9.0)
+    s = dnn.Surrogate.from_snapshots(times, [wave(k / 8) for k in range(9)])
+    mu = times[3:5] + 20
+    before, averaged = s(mu, X), AveragedModel(s, use_buffers=True)
+    for _ in range(3):
+        averaged.update_parameters(s)
+    for same in (averaged, s, pickle.loads(pickle.dumps(s))):
+        assert distance(same(mu, X), before) < 1e-14
+    assert distance(s.float()(mu, X), before) < 1e-6
+
+
+def test_a_state_dict_brings_the_constants(wave, surrogate):
+    mu = np.linspace(0, 1, 9)
+    other = dnn.Surrogate.from_snapshots(5 + mu, [wave(k) for k in mu])
+    other.load_state_dict(surrogate.state_dict())
+    assert torch.equal(other([0.4], X), surrogate([0.4], X))
+
+
+def test_it_is_a_model(surrogate, wave):
+    s, mu, net = copy.deepcopy(surrogate), [0.25, 0.5], dnn.to_torch(wave(0.5))
+    assert isinstance(s, dnn.Model) and (s.gdim, s.value_shape) == (2, ())
+    assert torch.equal(s.bounds, net.bounds)
+    probe = s.at(X.reshape(5, 10, 2))
+    for slopes in (s.grad(mu, X)[1], probe.grad(mu)[1].flatten(0, 1), s.network(0.5).grad(X)):
+        assert distance(slopes, net.grad(X)) < 1e-5
+    before = probe(mu)
+    with torch.no_grad():
+        s.trunk.coefficients *= 2
+    assert distance(probe(mu), 2 * before) < 1e-14
+    with pytest.raises(ValueError, match="outside the mesh"):
+        s(mu, [1.01, 0.5])
+    s.tolerance, s.outside = 0.02, -7.0
+    assert torch.allclose(s(mu, [1.01, 0.5]), s(mu, [1, 0.5]))
+    assert s.at([2, 0.5])(mu).tolist() == [-7, -7]
+    with pytest.raises(TypeError, match="leave_one_out_error"):
+        s.error(mu)
+
+
+def test_complex_snapshots_and_equal_spaces():
+    msh, mu = space().mesh, np.linspace(0, 1, 8)
+    snapshots = [fem.Function(fem.functionspace(msh, ("Lagrange", 2)), dtype=complex) for _ in mu]
+    for k, u in zip(mu, snapshots):
+        u.interpolate(lambda x, k=k: np.exp(1j * k * x[0]))
+    for given in (snapshots, dnn.to_torch(snapshots)):
+        s = dnn.Surrogate.from_snapshots(mu, given)
+        assert distance(s([0.4], X)[0], np.exp(0.4j * X[:, 0])) < 1e-4
+
+
+def test_networks_with_their_own_nodes(tmp_path):
+    def network(k):
+        V = space(n=3)
+        x = V.mesh.geometry.x
+        x[:, 1] *= 1 + np.sin(k) * x[:, 0]
+        return dnn.to_torch(interpolated(V, lambda x: k * x[0] * x[1] + x[1] ** 2))
+
+    mu = np.linspace(0, 1, 9)
+    dnn.save(dnn.Surrogate.from_snapshots(mu, [network(k) for k in mu]), tmp_path / "s")
+    s, unseen = dnn.load(tmp_path / "s"), [0.3, 0.8]
+    x = torch.cat([network(0.3).sample(40, boundary=b)[0] for b in (False, True)])
+    a, b, k = *x.T, torch.tensor(unseen)[:, None]
+    assert distance(s(unseen, x), k * a * b + b**2) < 1e-5
+    assert distance(s.grad(unseen, x[:40]), torch.stack([k * b, k * a + 2 * b], -1)[:, :40]) < 1e-4
+    with pytest.raises(ValueError, match="outside the mesh"):
+        s(unseen, [0.9, 1.5])
+    s.outside = "nan"
+    assert s(unseen, [0.9, 1.5]).isnan().tolist() == [True, False]
+    with pytest.raises(ValueError, match="Only the nodes' positions"):
+        dnn.Surrogate.from_snapshots([0, 1], [network(0), dnn.to_torch(space())])
