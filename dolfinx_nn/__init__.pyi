@@ -18,6 +18,7 @@ from ._layers.modules import ReLU2 as ReLU2
 from ._layers.modules import SparseLinear as SparseLinear
 from ._models.model import Model as Model
 from ._models.network import Network as Network
+from ._models.network import NetworkProbe as NetworkProbe
 from ._models.probe import Probe as Probe
 from ._mpi.shard import Shard as Shard
 from ._surrogates.corrected import Corrected as Corrected

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -215,3 +216,21 @@ y = torch.export.load({str(tmp_path / "u.pt2")!r}).module()(x)
 assert (y[:, 0] - x.prod(1)).abs().max() < 1e-13
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_model_that_would_not_load_replaces_nothing(u, path):
+    before, net = path.read_bytes(), dnn.to_torch(u)
+    layers = dnn.to_sequential(net)
+    net.space.blocks[0].dofmap[0] = -1
+    layers.owners = torch.zeros(3)
+    for model in (net, layers):
+        with pytest.raises(ValueError, match="Nothing is saved"):
+            dnn.save(model, path)
+    assert path.read_bytes() == before
+
+
+def test_saving_over_shards_of_version_1_leaves_their_copy(u, tmp_path):
+    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / "shards-1.safetensors", tmp_path / "best")
+    dnn.save(dnn.to_torch(u), tmp_path / "shards-1.safetensors")
+    assert dnn.load(tmp_path / "best")([1, 1]).item() == pytest.approx(-1)

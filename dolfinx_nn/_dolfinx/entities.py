@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from dolfinx import mesh
+from numpy.typing import ArrayLike
 
 from dolfinx_nn._mpi.collectives import allgather_rows, raise_together
 from dolfinx_nn._space import Ints
 
 
-def entities(msh: Any, dim: int, indices: Any) -> Ints:
-    """Number cells or facets for :meth:`Network.sample` and :meth:`Network.quadrature`. Collective.
+def entities(msh: mesh.Mesh, dim: int, indices: ArrayLike) -> Ints:
+    """Number cells or facets for :meth:`Model.sample` and :meth:`Model.quadrature`. Collective.
 
     Args:
         msh: The mesh of the network.

@@ -77,8 +77,9 @@ def _run(task: Task, backend: Backend, c: Tensor) -> Tensor:
 
     results, domain, device = c.new_empty(shape, dtype=torch.float64), basis.domain, c.device
     table = domain.frames(device).inverse_jacobians if kind.affine else domain.maps(device).table
+    places = torch.as_tensor(cells), torch.as_tensor(X)
     for plan in basis.on(device):
-        cuda.evaluate(table, kind, plan, task.order, cells, X, c, results)
+        cuda.evaluate(table, kind, plan, task.order, places[0], places[1], c, results)
     return results
 
 
@@ -152,7 +153,7 @@ class _Constant:
 
     def at(self, *located: Tensor) -> Task:
         """The task, with its points as one level of a transform sees them."""
-        return self.task._replace(result=self.task.result._replace(located=Located(*located)))
+        return self.task._replace(result=self.task.result._replace(located=Located._make(located)))
 
 
 class _Transformed(torch.autograd.Function):

@@ -44,12 +44,12 @@ def search(domain: Domain, x: Tensor, outside: Outside) -> SearchResult:
     if choose(x) is Backend.CPU:
         return _on_cpu(domain, x, eps, reach, raises)
     if torch.compiler.is_exporting():
-        located = Located(*domain.locate_by_tensors(x, eps, reach))
+        found = domain.locate_by_tensors(x, eps, reach)
         if raises:
-            require(located.cells >= 0, "A point lies outside the mesh.")
-        return SearchResult(located, reach > 0, True)
+            require(found[0] >= 0, "A point lies outside the mesh.")
+        return SearchResult(Located._make(found), reach > 0, True)
     found = torch.ops.dolfinx_nn.locate(x.detach(), domain.handle, domain.tdim, eps, reach, raises)
-    return SearchResult(Located(*found), reach > 0, not raises)
+    return SearchResult(Located._make(found), reach > 0, not raises)
 
 
 def farthest(x: Floats, distances: Floats) -> tuple[list[float], float]:

@@ -18,9 +18,11 @@ Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 class Form(Protocol):
-    """A trilinear form, with the shapes of its three factors."""
+    """A form that is linear in each of three tensors."""
 
-    shapes: Shapes
+    @property
+    def shapes(self) -> Shapes:
+        """The shape of each factor."""
 
     def kernel(self, factors: list[np.ndarray], missing: int) -> None:
         """Add the derivative with respect to one factor to that factor."""

@@ -145,7 +145,9 @@ class Network(Model):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
 
-    if not TYPE_CHECKING:
+    if TYPE_CHECKING:
+        __call__ = forward
+    else:
 
         def __getattr__(self, name: str) -> Tensor | nn.Module:
             value = super().__getattr__(name)
