@@ -24,7 +24,7 @@ dependencies:
   # Files and pictures
   - adios2 >=2.10 mpi_*
   - h5py >=3.11 mpi_*
-  - matplotlib-base>=3.9
+  - matplotlib-base>=3.10
   - polars>=1.30
   - pip
   - setuptools>=77
