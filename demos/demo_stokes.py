@@ -13,14 +13,19 @@ from mpi4py import MPI
 
 import dolfinx_nn as dnn
 
-# A channel of 2 by 1 with a hole of radius 0.15, in quadratic triangles.
+# The standard test of creeping flow: a cylinder in the middle of a channel that is twice as wide.
+# With a viscosity and a mean velocity of 1, its drag is known.
+LENGTH, CENTRE, RADIUS, DRAG = 3.0, (1.5, 0.5), 0.25, 132.358
+
+# Quadratic triangles, which get smaller towards the cylinder.
 gmsh.initialize(interruptible=False)
 gmsh.option.setNumber("General.Terminal", 0)
 occ = gmsh.model.occ
-occ.cut([(2, occ.addRectangle(0, 0, 0, 2, 1))], [(2, occ.addDisk(0.7, 0.45, 0, 0.15, 0.15))])
+occ.cut([(2, occ.addRectangle(0, 0, 0, LENGTH, 1))], [(2, occ.addDisk(*CENTRE, 0, RADIUS, RADIUS))])
 occ.synchronize()
 gmsh.model.addPhysicalGroup(2, [tag for _, tag in gmsh.model.getEntities(2)])
-gmsh.option.setNumber("Mesh.MeshSizeMax", 0.15 if QUICK else 0.06)
+gmsh.option.setNumber("Mesh.MeshSizeMax", 0.1 if QUICK else 0.05)
+gmsh.option.setNumber("Mesh.MeshSizeFromCurvature", 100 if QUICK else 300)
 gmsh.model.mesh.generate(2)
 gmsh.model.mesh.setOrder(2)
 msh = model_to_mesh(gmsh.model, MPI.COMM_WORLD, 0, gdim=2).mesh
@@ -34,7 +39,7 @@ V = fem.functionspace(msh, velocity)
 inflow = fem.Function(V)
 inflow.interpolate(lambda x: np.array([6 * x[1] * (1 - x[1]) * (x[0] < 1e-9), 0 * x[0]]))
 walls = mesh.locate_entities_boundary(
-    msh, 1, lambda x: (x[0] < 2 - 1e-9) | (x[1] * (1 - x[1]) < 1e-9)
+    msh, 1, lambda x: (x[0] < LENGTH - 1e-9) | (x[1] * (1 - x[1]) < 1e-9)
 )
 bc = fem.dirichletbc(inflow, fem.locate_dofs_topological((W.sub(0), V), 1, walls), W.sub(0))
 (u, p), (v, q) = ufl.TrialFunctions(W), ufl.TestFunctions(W)
@@ -46,23 +51,27 @@ wh = LinearProblem(a, L, bcs=[bc], petsc_options_prefix="stokes_", petsc_options
 net = dnn.to_torch(wh, outside="nearest").requires_grad_(False)
 report = dnn.verify(net, wh)
 assert report.ok
-cylinder = mesh.locate_entities_boundary(msh, 1, lambda x: np.hypot(x[0] - 0.7, x[1] - 0.45) < 0.16)
+cylinder = mesh.locate_entities_boundary(
+    msh, 1, lambda x: np.hypot(*(x[:2].T - CENTRE).T) < 1.01 * RADIUS
+)
 cylinder = dnn.entities(msh, 1, cylinder)
 
 if msh.comm.rank == 0:
     print(f"{net}\n{report}")
     x, w = net.quadrature(4, facets=cylinder)
-    normal = (x - torch.tensor([0.7, 0.45])) / 0.15
+    normal = (x - torch.tensor(CENTRE)) / RADIUS
     traction = (net.grad(x)[:, :2] @ normal[:, :, None])[..., 0] - net(x)[:, 2:] * normal
-    print(f"circumference {w.sum():.5f} (exact {0.3 * np.pi:.5f}), drag {w @ traction[:, 0]:.2f}")
-    assert abs(w.sum() - 0.3 * np.pi) < 1e-3
+    drag = w @ traction[:, 0]
+    print(f"drag {drag:.3f}, against the reference {DRAG}")
+    assert abs(w.sum() - 2 * np.pi * RADIUS) < 1e-6
+    assert abs(drag / DRAG - 1) < (2e-3 if QUICK else 3e-4)
 
     # Follow particles by the midpoint rule.
     paths = [torch.column_stack([torch.zeros(25), torch.linspace(0.02, 0.98, 25)]).double()]
     for _ in range(600):
         middle = paths[-1] + 0.005 * net(paths[-1])[:, :2]
-        paths.append((paths[-1] + 0.01 * net(middle)[:, :2]).clamp(max=2))
-    figure, (left, right) = panels(2, height=2.2)
+        paths.append((paths[-1] + 0.01 * net(middle)[:, :2]).clamp(max=LENGTH))
+    figure, (left, right) = panels(2, height=1.6)
     paint(left, net, "speed and particle paths", lambda x: net(x)[:, :2].norm(dim=1))
     left.plot(*torch.stack(paths).permute(2, 0, 1), color="white", linewidth=0.5)
     paint(right, net, "pressure", lambda x: net(x)[:, 2])
