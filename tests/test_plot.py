@@ -1,0 +1,75 @@
+"""Pictures show the model's values at the right places."""
+
+import matplotlib.image
+import numpy as np
+import pytest
+from dolfinx import fem
+from matplotlib.figure import Figure
+from mpi4py import MPI
+
+import dolfinx_nn as dnn
+from dolfinx_nn._models.plot import plot
+from support import fields, meshes
+
+
+def linear(msh, *slopes, dtype=None):
+    """The Function whose components are these multiples of x + 2 y + 4 z."""
+    shape = (len(slopes),) if len(slopes) > 1 else None
+    u = fem.Function(fem.functionspace(msh, fields.lagrange(msh, 1, shape)), name="u", dtype=dtype)
+    u.interpolate(lambda x: np.outer(slopes, [1, 2, 4] @ x))
+    return u
+
+
+def pixels(axes):
+    """The coordinates of the pixels' centres, and their values."""
+    (picture,) = axes.collections
+    corners = np.asarray(picture.get_coordinates())
+    centres = (corners[1:, 1:] + corners[:-1, :-1]) / 2
+    return centres[..., 0], centres[..., 1], picture.get_array().filled(np.nan)
+
+
+def test_a_domain_with_a_notch(tmp_path):
+    net = dnn.to_torch(linear(meshes.lshape(MPI.COMM_SELF), 3, -4), outside="nearest")
+    figure = plot(net, tmp_path / "u.png")
+    x, y, values = pixels(figure.axes[0])
+    expected = np.where((x > 0) & (y < 0), np.nan, 5 * abs(x + 2 * y))
+    np.testing.assert_allclose(values, expected, atol=1e-12)
+    assert net.outside == "nearest" and figure.axes[0].get_title() == "magnitude of u"
+    assert matplotlib.image.imread(tmp_path / "u.png").std() > 0.05
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+    axes = Figure().subplots()
+    plot(net, component=1, bounds=[(0, 0), (1e-6, 1e-6)], axes=axes)
+    x, y, values = pixels(axes)
+    assert x.max() == pytest.approx(1e-6) and np.abs(values + 4 * (x + 2 * y)).max() < 1e-14
+
+
+def test_a_slice_of_each_function_of_a_list():
+    msh = meshes.box(MPI.COMM_SELF, "tetrahedron", 1)
+    u = linear(msh, 1)
+    v = u.copy()
+    v.x.array[:] *= -1
+    net = dnn.to_torch([u, v])
+    for axes, sign in zip(plot(net, slice="y=0.25").axes, (1, -1)):
+        x, z, values = pixels(axes)
+        assert np.abs(values - sign * (x + 0.5 + 4 * z)).max() < 1e-12
+        assert (axes.get_xlabel(), axes.get_ylabel()) == ("x", "z")
+    for options, cause in (
+        ({"slice": "y=2"}, "misses the mesh"),
+        ({"slice": "w"}, "an axis"),
+        ({"component": 2}, "0 to 1"),
+        ({"name": "p"}, "no field 'p'"),
+        ({"t": 1.0}, "does not depend on t"),
+        ({"axes": Figure().subplots()}, "2 panels"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            plot(net, **options)
+
+
+def test_curves_and_surfaces(tmp_path):
+    curve = meshes.box(MPI.COMM_SELF, "interval", 8, warp=fields.dome)
+    (dots,) = plot(dnn.to_torch(linear(curve, 1j, dtype=complex)), component=1).axes[0].collections
+    assert np.abs(dots.get_array() - dots.get_offsets() @ [1, 2]).max() < 1e-12
+    surface = meshes.box(MPI.COMM_SELF, "triangle", 4, warp=fields.dome)
+    assert plot(dnn.to_torch(linear(surface, 1)), tmp_path / "u.png").axes[0].name == "3d"
+    assert matplotlib.image.imread(tmp_path / "u.png").std() > 0.05
