@@ -26,7 +26,7 @@ class Checkpoint:
         self._reader = io4dolfinx.get_backend(backend)
         self._options = self._reader.get_default_backend_args(None)
         with raise_together(comm):
-            names, self._mesh_times = (_adios_index if backend == "adios2" else _hdf5_index)(path)
+            names, self._mesh_times = _index(comm, path, backend)
         self.times: Times = {
             name: sorted({*io4dolfinx.read_timestamps(path, comm, name, backend=backend).tolist()})
             for name in sorted(names)
@@ -111,20 +111,13 @@ def _fits(V: fem.FunctionSpace, stored: Ints, ndofs: int) -> bool:
     return not any_rank(V.mesh.comm, (numbers.array[own] != stored).any())
 
 
-# io4dolfinx lists neither the times of a mesh nor, in ADIOS2, the Functions.
-def _adios_index(path: Path) -> tuple[list[str], np.ndarray]:
-    from adios2 import FileReader
+def _index(comm: MPI.Comm, path: Path, backend: str) -> tuple[list[str], np.ndarray]:
+    """The Functions, and the times of the mesh. Only the one format's library need be installed."""
+    if backend == "adios2":
+        from dolfinx_nn._dolfinx.results import adios
 
-    with FileReader(str(path)) as file:
-        variables = file.available_variables()
-        if "MeshTime" not in variables:
-            raise ValueError("it is neither VTX nor an io4dolfinx checkpoint with a mesh.")
-        count = int(variables["MeshTime"]["AvailableStepsCount"])
-        times = np.ravel(file.read("MeshTime", step_selection=[0, count]))
-    return [key.removesuffix("_dofmap") for key in variables if key.endswith("_dofmap")], times
-
-
-def _hdf5_index(path: Path) -> tuple[list[str], np.ndarray]:
+        adios.check_complete(comm, path)
+        return adios.checkpoint_index(path)
     import h5py
 
     with h5py.File(path, "r") as file:

@@ -1,0 +1,113 @@
+"""Join the ranks' pieces into one grid, without their ghosts."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+from dolfinx import mesh
+from dolfinx.cpp.io import perm_vtk
+
+from dolfinx_nn._dolfinx.results.geometry import Nodes, lagrange_degree, merge_nodes
+from dolfinx_nn._dolfinx.results.pieces import GHOSTS, POINT_IDS, Piece
+from dolfinx_nn._reference.cells import CELLS
+from dolfinx_nn._space import Ints
+
+
+class Grid:
+    """The cells of some pieces, each once, and where each value is taken from.
+
+    Attributes:
+        cell: The cell type.
+        degree: That of the Lagrange element whose nodes the cells list.
+        x: The coordinates of all pieces, one after the other.
+        cells: ``(ncells, nodes per cell)`` rows of ``x``, in Basix's order. Of the copies of a
+            node, they name the owner's, since the values of ghosts may be stale.
+        rows: ``(ncells,)`` the cells' places among those of all pieces.
+    """
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        if not pieces:
+            raise ValueError("its mesh has no cells.")
+        if len({(piece.cell, piece.cells.shape[1]) for piece in pieces}) > 1:
+            raise ValueError("its mesh mixes cell types or degrees, which is not supported.")
+        self._meshes = [(piece.x, piece.cells) for piece in pieces]
+        self.cell = pieces[0].cell
+        self.x = np.concatenate([piece.x for piece in pieces])
+        if not np.isfinite(self.x).all():
+            raise ValueError("a coordinate of its mesh is not finite.")
+        starts = np.cumsum([0, *(len(piece.x) for piece in pieces)])
+        cells = np.concatenate([piece.cells + start for piece, start in zip(pieces, starts)])
+        self.degree = lagrange_degree(self.cell, cells.shape[1])
+        cells = cells[:, perm_vtk(mesh.to_type(self.cell), cells.shape[1])]
+        ghosts = _joined([(piece.cell_data.get(GHOSTS), piece.cells) for piece in pieces])
+        self.rows = np.flatnonzero(ghosts == 0)
+        if len(pieces) > 1:
+            cells = _owners(pieces, self.x, cells)[cells]
+            self.rows = _each_once(cells[:, : self.nvertices], self.rows, pieces)
+        self.cells = cells[self.rows]
+
+    @property
+    def nvertices(self) -> int:
+        """Number of vertices of a cell."""
+        return len(CELLS[self.cell].vertices)
+
+    @cached_property
+    def nnodes(self) -> int:
+        """Number of different nodes."""
+        return int(np.count_nonzero(np.bincount(self.cells.ravel())))
+
+    @property
+    def nodes(self) -> Nodes:
+        """The nodes, to recover the geometry from."""
+        return Nodes(self.cell, self.degree, self.x, self.cells, self.nnodes < self.cells.size)
+
+    def describes(self, pieces: list[Piece]) -> bool:
+        """Whether these pieces have the very same nodes and cells."""
+        return len(pieces) == len(self._meshes) and all(
+            np.array_equal(piece.x, x) and np.array_equal(piece.cells, cells)
+            for piece, (x, cells) in zip(pieces, self._meshes)
+        )
+
+
+def _joined(arrays: list[tuple[np.ndarray | None, np.ndarray]]) -> Ints:
+    """Concatenate the first of each pair. If it is missing, take a zero for each of the second."""
+    return np.concatenate([np.zeros(len(b), int) if a is None else a.ravel() for a, b in arrays])
+
+
+def _owners(pieces: list[Piece], x: np.ndarray, cells: Ints) -> Ints:
+    """For each node, the row of the copy that counts."""
+    ids, ghosts = (
+        _joined([(piece.point_data.get(key), piece.x) for piece in pieces])
+        for key in (POINT_IDS, GHOSTS)
+    )
+
+    def first_copies(ids: Ints) -> Ints:
+        order = np.argsort(ghosts, kind="stable")
+        _, first, inverse = np.unique(ids[order], return_index=True, return_inverse=True)
+        return order[first][inverse][np.argsort(order)]
+
+    owners = first_copies(ids)
+    if np.abs(x[owners] - x).max() <= 64 * np.finfo(x.dtype).eps * np.abs(x).max():
+        return owners
+    # Other programs write no global numbers. If their cells share no nodes, the field may jump.
+    shared = np.bincount(cells.ravel()).max() > 1
+    return first_copies(merge_nodes(x, cells)) if shared else np.arange(len(x))
+
+
+def _each_once(vertices: Ints, rows: Ints, pieces: list[Piece]) -> Ints:
+    """Keep one copy of each of these cells.
+
+    VTX does not mark its ghost cells. They follow a piece's own ones, so the copy to keep is the
+    one that comes least far after the last cell which no other piece has.
+    """
+    keys = np.ascontiguousarray(np.sort(vertices[rows], axis=1))
+    keys = keys.view(f"V{keys.shape[1] * keys.itemsize}").ravel()
+    _, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    ends = np.cumsum([len(piece.cells) for piece in pieces])
+    piece = np.searchsorted(ends, rows, side="right")
+    last_own = np.concatenate([[0], ends[:-1]])
+    alone = counts[numbers] == 1
+    np.maximum.at(last_own, piece[alone], rows[alone])
+    order = np.argsort(rows - last_own[piece], kind="stable")
+    return np.sort(rows[order[np.unique(numbers[order], return_index=True)[1]]])
