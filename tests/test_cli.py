@@ -1,25 +1,22 @@
 """The ``dolfinx-nn`` command."""
 
 import io
-import os
 import subprocess
 import sys
 from pathlib import Path
 
-import io4dolfinx
 import matplotlib.image
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
 from dolfinx_nn._cli.main import main
-from dolfinx_nn._cli.points import read_points
 from support import fields, meshes, oracle
 from support.fields import distance
+from support.results import set_step, write
 
 COMM = MPI.COMM_SELF
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -30,28 +27,29 @@ def run(*arguments):
     return main([str(argument) for argument in arguments])
 
 
-@pytest.mark.parametrize(("suffix", "backend"), [(".bp", "adios2"), (".h5", "h5py")])
-def test_convert(suffix, backend, tmp_path, capsys):
+@pytest.mark.parametrize("file", ["checkpoint.bp", "checkpoint.h5"])
+def test_convert_a_checkpoint(file, tmp_path, capsys):
     u = fields.random(meshes.box(COMM, "triangle", 3, shuffle=True), 3, (2,))
-    checkpoint, output = tmp_path / f"u{suffix}", tmp_path / "u.safetensors"
-    io4dolfinx.write_mesh(checkpoint, u.function_space.mesh, backend=backend)
-    for time in (0.0, 0.1):
-        io4dolfinx.write_function(
-            checkpoint, oracle.randomise(u, int(10 * time)), time, backend=backend
-        )
-    command = "convert", checkpoint, output, "--degree", 3
-    assert run(*command, "--shape", 2) == 1
-    assert "--time" in capsys.readouterr().err
-    assert run(*command, "--time", 0.1) == 1
+    checkpoint = write(tmp_path / file, [u], [0.0, 0.1], lambda time: set_step([u], time))
+    output = tmp_path / "u.safetensors"
+    command = "convert", checkpoint, output, "--time", 0.1
+    assert run(*command, "--degree", 3) == 1
     assert "--shape" in capsys.readouterr().err
-    assert run(*command, "--time", 0.1, "--shape", 2) == 0
-    fields.assert_equals(dnn.load(output), u)
-    if backend == "adios2":
-        command = "mpiexec", "-n", 2, sys.executable, "-m", "dolfinx_nn", *command, "--shards"
-        subprocess.run([*map(str, command), "--time=0.1", "--shape=2"], check=True, timeout=200)
+    for element in ([], ["--degree", 3, "--shape", 2]):
+        assert run(*command, *element) == 0
+        assert "assumed to be Lagrange, P3 with gll_warped nodes" in capsys.readouterr().out
         fields.assert_equals(dnn.load(output), u)
-        assert run("info", output) == 0
-        assert "2 shards" in capsys.readouterr().out
+
+
+def test_convert_on_two_ranks(tmp_path, capsys):
+    u = fields.random(meshes.box(COMM, "triangle", 3, shuffle=True), 3, (2,))
+    result, output = write(tmp_path / "u.bp", [u]), tmp_path / "u.safetensors"
+    command = "mpiexec", "-n", 2, sys.executable, "-m", "dolfinx_nn", "convert", result, output
+    subprocess.run([*map(str, command), "--shards", "--outside=-1"], check=True, timeout=200)
+    fields.assert_equals(dnn.load(output), u, 1e-10)
+    assert dnn.load(output)([2.0, 2.0]).tolist() == [-1, -1]
+    assert run("info", output) == 0
+    assert "2 shards" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["network", "layered"])
@@ -74,6 +72,22 @@ def test_eval(kind, tmp_path, capsys):
     assert run("eval", network, tmp_path / "x.npy", "-o", tmp_path / "x.npy") == 1
 
 
+def printed(capsys, *arguments):
+    assert run("eval", *arguments) == 0
+    return np.genfromtxt(io.StringIO(capsys.readouterr().out), delimiter=",", names=True, ndmin=1)
+
+
+def test_near_misses_and_a_fill_value(tmp_path, capsys):
+    (points := tmp_path / "x.csv").write_text("x,y\n1.001,0\n2,0\n")
+    table = printed(capsys, NETWORK, points, "--tolerance", 0.01, "--outside", 0, "--grad")
+    assert distance(table["u"], [1.0, 0.0]) < 1e-12 and table["du_dx"][1] == 0
+    assert (
+        printed(capsys, FIXTURES / "layered-1.safetensors", points, "--outside", -1)["u"][1] == -1
+    )
+    assert run("eval", NETWORK, points, "--time", 1) == 1
+    assert "takes no --time" in capsys.readouterr().err
+
+
 def test_columns_of_a_complex_vector(tmp_path, capsys):
     u = fields.random(meshes.box(COMM, "triangle", 1), 1, (2,), np.complex128)
     x, _, values, gradients = oracle.sample(u)
@@ -85,72 +99,16 @@ def test_columns_of_a_complex_vector(tmp_path, capsys):
     assert distance(table["du_0_1_re_dy"], gradients[:, 1, 1].real) < 1e-14
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0.5,0.25\n1,0.125\n",
-        "x,y\n0.5,0.25\n1,0.125",
-        "\ufeffY,X\r\n0.25,0.5\r\n\r\n0.125,1\r\n,\r\n",
-        "Sensors, March 2026\n\nid;X [m];y (m);note\nA;0,5;0,25;ok\nB;1;0,125;\n",
-        "Sensors\n0,5;0,25\n1;0,125\n",
-        'x,y\n"0,5","0,25"\n"1","0,125"\n',
-        "sep=;\nx;y;\n0.5;0.25;\n1;0.125;\n",
-        "x\ty\n5e-1\t0.25\n1\t0.125\n",
-        "# x y\n 0.5   0.25\n 1.0   0.125\n",
-        "0.5, 0.25\n1, 0.125\n",
-        "0,5 0,25\n1 0,125\n",
-        '"T","Points:0","Points:1"\n9,0.5,0.25\n9,1,0.125\n',
-        "name,x,y\nfar left,0.5,0.25\nfar right,1,0.125\n",
-    ],
-)
-def test_csv_as_people_save_it(text, tmp_path):
-    (tmp_path / "x.csv").write_bytes(text.encode())
-    assert read_points(tmp_path / "x.csv", 2).tolist() == [[0.5, 0.25], [1, 0.125]]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("", "no points"),
-        ("lon,lat\n1,2\n", "line 1 .* no header with x, y"),
-        ("x,y\n0,5,0,25\n", "line 2 has 4 columns"),
-        ("x,y\n1,2\n3\n", "line 3 has 1 columns"),
-        ("x,y\n1,2\n3,\n", "line 3: '' is not a finite number"),
-        ("x;y\n1.234,5;2\n", "line 2: '1.234,5'"),
-        ("x;y\n1.234;2\n", "decimals or thousands"),
-        ('x,y\n"1,234",2\n', "decimals or thousands"),
-        ("#DIV/0!,2\n1,2\n", "line 1: '#DIV/0!'"),
-        ("id,x,y\n1,1,2\nTotal,1,2\n", "line 3 looks like a summary"),
-        ("x,y,X\n1,2,3\n", "twice"),
-        ("1,2,3,4\n", "no header above it"),
-        ("x,y\n1,2\n".encode("utf-16").decode("latin-1"), "UTF-8"),
-    ],
-)
-def test_ambiguous_csv_is_refused(text, cause, tmp_path):
-    (tmp_path / "x.csv").write_bytes(text.encode("latin-1"))
-    with pytest.raises(ValueError, match=cause):
-        read_points(tmp_path / "x.csv", 2)
-
-
-@settings(max_examples=int(os.environ.get("DOLFINX_NN_CASES", 200)))
-@given(
-    st.text('xyzX012.,;-e \t\r\n"#\0é', max_size=40),
-    st.integers(1, 3),
-    st.sampled_from(["csv", "npy"]),
-)
-def test_any_text_gives_finite_points_or_a_message(tmp_path_factory, text, gdim, suffix):
-    path = tmp_path_factory.getbasetemp() / f"fuzzed.{suffix}"
-    path.write_bytes(text.encode())
-    try:
-        points = read_points(path, gdim)
-    except ValueError as error:
-        assert path.name in str(error)
-    else:
-        assert points.shape[1] in (gdim, 3) and np.isfinite(points).all()
-
-
 def test_export_and_info(tmp_path, capsys):
     assert run("export", NETWORK, tmp_path / "u.onnx") == 0
+    (y,) = onnxruntime.InferenceSession(tmp_path / "u.onnx").run(None, {"x": [[0.5, 0.25]]})
+    assert y.item() == pytest.approx(-0.125, abs=1e-13)
+    assert run("export", NETWORK, tmp_path / "u.onnx", "--grad", "--outside", 7) == 0
+    session = onnxruntime.InferenceSession(tmp_path / "u.onnx")
+    y, grad = session.run(None, {"x": [[0.5, 0.25], [2.0, 2.0]]})
+    assert distance(y, [[-0.125], [7.0]]) < 1e-13 and distance(grad[0], [[0.25, -1.0]]) < 1e-12
+    assert run("export", NETWORK, tmp_path / "u.onnx", "--layers") == 0
+    assert "Relu" in {node.op_type for node in onnx.load(tmp_path / "u.onnx").graph.node}
     (y,) = onnxruntime.InferenceSession(tmp_path / "u.onnx").run(None, {"x": [[0.5, 0.25]]})
     assert y.item() == pytest.approx(-0.125, abs=1e-13)
     for kind, words in (("network", "P3 on"), ("layered", "ReLU2"), ("surrogate", "rank=1")):

@@ -1,82 +1,74 @@
-"""A field at some points, as a table of real numbers."""
+"""A model at some points, as a table of real numbers."""
 
 from __future__ import annotations
 
 from itertools import product
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.outside import outside_error
-from dolfinx_nn._files.api import load
-from dolfinx_nn._inputs import as_points
+from dolfinx_nn._evaluate.outside import Choice, outside_error
 from dolfinx_nn._layers.layered import Layered
-from dolfinx_nn._models.network import Network
-from dolfinx_nn._space import Floats
-
-Field = Network | Layered
+from dolfinx_nn._models.model import Model
+from dolfinx_nn._models.values import Arguments, field_names, field_values, real_columns
 
 
-def load_field(path: Path) -> Field:
-    """A network or a layered network."""
-    model = load(path)
-    if not isinstance(model, Field):
-        raise ValueError(f"{path} holds a surrogate, which needs parameters. Load it in Python.")
-    return model.requires_grad_(False)
+class Table(NamedTuple):
+    """``(n, columns)`` numbers with their header."""
+
+    names: list[str]
+    rows: Tensor
 
 
-def column_names(model: Field, grad: bool) -> list[str]:
-    """The header of :func:`columns`."""
-    if isinstance(model, Layered):
-        basis = (model[-1].out_features,) if model.basis else ()
-        shape, is_complex = (
-            basis or model.outputs.batch + model.value_shape,
-            model.outputs.is_complex,
-        )
-    else:
-        shape, is_complex = (
-            (*model.coefficients.shape[:-1], *model.value_shape),
-            model.coefficients.is_complex(),
-        )
-    parts = ["_re", "_im"] if is_complex else [""]
+def model_table(model: Model, x: Tensor, arguments: Arguments, grad: bool) -> Table:
+    """For each point: its coordinates and time, the values and, if asked for, their gradients."""
+    values = field_values(model, x, arguments, grad=False)
     names = [
-        f"u{''.join(f'_{i}' for i in index)}{part}"
-        for index, part in product(np.ndindex(shape), parts)
+        column
+        for name, y in values.items()
+        for column in _names(name if field_names(model) else "u", y.shape[1:], y.is_complex())
     ]
-    axes = "xyz"[: model.gdim]
-    return [*axes, *names, *(f"d{name}_d{axis}" for name in names for axis in axes if grad)]
+    columns = [real_columns(y) for y in values.values()]
+    if grad:
+        for y in field_values(model, x, arguments, grad=True).values():
+            # The two parts of a complex value are columns of their own, each with its gradient.
+            y = torch.view_as_real(y.resolve_conj()).transpose(-1, -2) if y.is_complex() else y
+            columns.append(real_columns(y))
+    table = _table(x, names, columns, grad)
+    if "t" not in arguments:
+        return table
+    t = torch.as_tensor(arguments["t"], dtype=torch.float64).expand(len(x))[:, None]
+    table.names.insert(model.gdim, "t")
+    return Table(table.names, torch.cat([x, t, table.rows[:, model.gdim :]], 1))
 
 
-def columns(model: Field, points: np.ndarray, outside: str | None, grad: bool) -> Floats:
-    """One row for each point: its coordinates, the values and, if asked for, their gradients."""
-    x = as_points(points, model.gdim).reshape(-1, model.gdim)
-    if isinstance(model, Layered):
-        results = _layered(model, x.double(), outside or "raise", grad)
-    else:
-        model.outside = outside or model.outside
-        probe, axis = model.at(x), model.coefficients.ndim - 1
-        results = [probe(), probe.grad()] if grad else [probe()]
-        if results[0].is_complex():
-            results = [torch.view_as_real(y).movedim(-1, results[0].ndim) for y in results]
-        results = [y.movedim(axis, 0) for y in results]
-    return torch.cat(
-        [y.reshape(len(x), y.shape[1:].numel()).double() for y in (x, *results)], 1
-    ).numpy()
-
-
-def _layered(model: Layered, x: Tensor, outside: str, grad: bool) -> list[Tensor]:
+def layers_table(layers: Layered, x: Tensor, outside: Choice, grad: bool) -> Table:
+    """The same for layers. They have no mesh, but can tell which points it covered."""
     if outside == "nearest":
         raise ValueError("A layered network has no mesh, and so knows no nearest point.")
-    lost = ~model.covers(x)
+    lost = ~layers.covers(x)
     if outside == "raise" and lost.any():
         raise outside_error(int(lost.sum()), len(x), x[lost][0].tolist())
-    y = model(x := x.detach().requires_grad_(grad))
-    results = [y.detach()]
-    if grad:
-        slopes = [
-            torch.autograd.grad(column.sum(), x, retain_graph=True)[0] for column in y.unbind(1)
-        ]
-        results.append(torch.cat(slopes, 1))
-    return [result.masked_fill(lost[:, None], torch.nan) for result in results]
+    fill = torch.nan if isinstance(outside, str) else outside
+    y = layers.requires_grad_(False)(points := x.double().clone().requires_grad_(grad))
+    columns = [y.detach().masked_fill(lost[:, None], fill)]
+    for column in y.unbind(1) if grad else ():
+        (slope,) = torch.autograd.grad(column.sum(), points, retain_graph=True)
+        columns.append(slope.masked_fill(lost[:, None], fill if fill != fill else 0.0))
+    shape = (y.shape[1],) if layers.basis else layers.outputs.batch + layers.value_shape
+    return _table(x, _names("u", shape, layers.outputs.is_complex), columns, grad)
+
+
+def _names(name: str, shape: tuple[int, ...], is_complex: bool) -> list[str]:
+    return [
+        f"{name}{''.join(f'_{i}' for i in index)}{part}"
+        for index, part in product(np.ndindex(shape), ["_re", "_im"] if is_complex else [""])
+    ]
+
+
+def _table(x: Tensor, names: list[str], columns: list[Tensor], grad: bool) -> Table:
+    axes = "xyz"[: x.shape[1]]
+    slopes = [f"d{name}_d{axis}" for name in names for axis in axes if grad]
+    return Table([*axes, *names, *slopes], torch.cat([c.double() for c in (x, *columns)], 1))

@@ -2,105 +2,154 @@
 
 from __future__ import annotations
 
+import csv
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
 import numpy as np
+import polars
+from torch import Tensor
 from tqdm import tqdm
 
-from dolfinx_nn._cli.columns import column_names, columns, load_field
+from dolfinx_nn._cli.columns import Table, layers_table, model_table
+from dolfinx_nn._cli.paths import is_result
 from dolfinx_nn._cli.points import read_points
+from dolfinx_nn._cli.progress import progress
 from dolfinx_nn._files.api import load
 from dolfinx_nn._files.atomic import replacing
 from dolfinx_nn._files.container import File, reading
 from dolfinx_nn._files.onnx import export_onnx
-from dolfinx_nn._optional import needs, needs_dolfinx
+from dolfinx_nn._inputs import TensorLike, as_points
+from dolfinx_nn._layers.build import to_sequential
+from dolfinx_nn._layers.layered import Layered
+from dolfinx_nn._models.model import Model
+from dolfinx_nn._models.values import field_of
 
-_ROWS_PER_WRITE = 1 << 14
-
-
-@contextmanager
-def _progress(steps: int, hidden: bool | None = None) -> Iterator[Callable[[str], None]]:
-    """Give what announces each step. By default, the bar shows on a terminal only."""
-    layout = "{desc} {bar} {n}/{total} [{elapsed}]"
-    with tqdm(total=steps, disable=hidden, leave=False, bar_format=layout) as bar:
-
-        def begin(step: str) -> None:
-            bar.update()
-            bar.set_description(step)
-
-        yield begin
+_ROWS_PER_WRITE = 1 << 17
 
 
 def run_convert(arguments: Namespace) -> None:
-    """Convert a checkpoint."""
-    with needs_dolfinx("convert"):
-        from dolfinx_nn._dolfinx.results import checkpoint
-    first = checkpoint.is_first_rank()
-    # Under mpiexec, no rank sees the terminal.
-    with _progress(4, not first) as begin:
-        report = checkpoint.convert(arguments, begin)
-    if first:
-        print(f"{report}\nsaved {arguments.output}")
+    """Convert a result file or a checkpoint."""
+    from dolfinx_nn._cli.convert import convert
+
+    convert(arguments)
 
 
 def run_info(arguments: Namespace) -> None:
     """Describe a file."""
-    with reading(arguments.network):
-        file = File(arguments.network)
+    path = arguments.file
+    if is_result(path):
+        from dolfinx_nn._cli.convert import describe
+
+        return describe(path)
+    with reading(path):
+        file = File(path)
         header = file.header
-        parts = f", in {len(header['parts'])} shards" if header["kind"] == "shards" else ""
+        parts = f", in {len(header['parts'])} shards" if header.get("parts") else ""
         branch = header.get("branch")
     if branch:
         file.verify(keep=False)
-    model = (
-        f"Surrogate {header['name']!r}, with a {branch} as branch" if branch else load(file.path)
-    )
+    model = f"Surrogate {header['name']!r}, with a {branch} as branch" if branch else load(path)
     print(f"format version {file.version}{parts}\n{model}")
-    if hasattr(model, "space") and model.space.mesh.ncells:
-        x = model.space.mesh.x
-        print(f"nodes from {x.min(axis=0).tolist()} to {x.max(axis=0).tolist()}")
+    if isinstance(model, Model):
+        print("mesh from {} to {}".format(*model.bounds.tolist()))
+        for key, value in model.metadata.items():
+            print(f"{key}: {value}")
 
 
 def run_eval(arguments: Namespace) -> None:
     """Evaluate at the points of a file."""
-    with _progress(3) as begin:
+    with progress(3) as begin:
         begin("loading")
-        model, output = load_field(arguments.network), arguments.output
+        model = _load(arguments)
         begin("reading points")
-        x = read_points(arguments.points, model.gdim, arguments.decimal)
+        x, others = _inputs(model, arguments)
         begin("evaluating")
-        table = columns(model, x, arguments.outside, arguments.grad)
-    with ExitStack() as stack:
-        draft: Path | None = output and stack.enter_context(replacing(output))
-        if draft and output.suffix.lower() == ".npy":
-            np.save(stack.enter_context(draft.open("wb")), table)
-            return
-        file: Any = stack.enter_context(draft.open("w")) if draft else sys.stdout
-        file.write(",".join(column_names(model, arguments.grad)) + "\n")
-        line = ",".join(["%r"] * table.shape[1]) + "\n"
-        for start in tqdm(range(0, len(table), _ROWS_PER_WRITE), "writing", disable=None, delay=1):
-            rows = table[start : start + _ROWS_PER_WRITE]
-            file.write(line * len(rows) % tuple(rows.ravel().tolist()))
+        if isinstance(model, Layered):
+            outside = "raise" if arguments.outside is None else arguments.outside
+            table = layers_table(model, x, outside, arguments.grad)
+        else:
+            table = model_table(model, x, others, arguments.grad)
+    if arguments.output is None:
+        return _write_csv(table, sys.stdout)
+    with replacing(arguments.output) as draft:
+        if arguments.output.suffix.lower() == ".npy":
+            with draft.open("wb") as binary:
+                np.save(binary, table.rows.numpy())
+        else:
+            with draft.open("w", encoding="utf-8") as text:
+                _write_csv(table, text)
 
 
 def run_export(arguments: Namespace) -> None:
     """Write ONNX."""
-    with _progress(2) as begin:
+    with progress(2) as begin:
         begin("loading")
-        model = load_field(arguments.network)
+        model = _load(arguments)
         begin("exporting")
-        export_onnx(model, arguments.output)
+        if arguments.layers and isinstance(model, Model):
+            model = to_sequential(model)
+        export_onnx(model, arguments.output, grad=arguments.grad)
 
 
 def run_plot(arguments: Namespace) -> None:
     """Draw a picture."""
-    with needs("matplotlib"):
-        from dolfinx_nn._cli.plot import draw
-    figure = draw(load_field(arguments.network), arguments.slice, arguments.component)
+    from dolfinx_nn._models.plot import plot
+
+    model = _load(arguments)
+    if isinstance(model, Layered):
+        raise ValueError("A layered network has no mesh. Plot the network that it came from.")
+    _check_arguments(model, arguments)
+    options = {"slice": arguments.slice, "component": arguments.component}
+    options |= {"t": arguments.time, "mu": arguments.mu}
+    figure = plot(model, **{key: value for key, value in options.items() if value is not None})
     with replacing(arguments.output) as draft:
         figure.savefig(draft, format=arguments.output.suffix[1:] or "png", dpi=150)
+
+
+def _load(arguments: Namespace) -> Model | Layered:
+    """The file's model, or one of its fields, with the settings that were given."""
+    path: Path = arguments.network
+    if is_result(path):
+        raise ValueError(f"{path} is a result file. Run `dolfinx-nn convert` on it first.")
+    model = field_of(load(path), arguments.name)
+    outside, tolerance = (getattr(arguments, key, None) for key in ("outside", "tolerance"))
+    if isinstance(model, Layered) or getattr(arguments, "layers", False):
+        if tolerance or (outside is not None and arguments.command == "export"):
+            raise ValueError("A layered network has no mesh, and so cannot treat points outside.")
+        return model
+    if outside is not None:
+        model.outside = outside
+    if tolerance is not None:
+        model.tolerance = tolerance
+    return model
+
+
+def _check_arguments(model: Model | Layered, arguments: Namespace) -> tuple[str, ...]:
+    """What the model takes besides the points."""
+    takes = getattr(model, "arguments", ())
+    for name, option, value in (("t", "--time", arguments.time), ("mu", "--mu", arguments.mu)):
+        if value is not None and name not in takes:
+            raise ValueError(f"This model does not depend on {name}, so it takes no {option}.")
+    if "mu" in takes and arguments.mu is None:
+        raise ValueError("A surrogate needs its parameters. Give them with --mu.")
+    return takes
+
+
+def _inputs(model: Model | Layered, arguments: Namespace) -> tuple[Tensor, dict[str, TensorLike]]:
+    """The points, and the model's other arguments."""
+    takes = _check_arguments(model, arguments)
+    timed = "t" in takes and arguments.time is None
+    points = read_points(arguments.points, model.gdim, arguments.decimal, timed)
+    points, t = (points[:, :-1], points[:, -1].copy()) if timed else (points, arguments.time)
+    x = as_points(points, model.gdim).reshape(-1, model.gdim)
+    return x, {name: {"t": t, "mu": arguments.mu}[name] for name in takes}
+
+
+def _write_csv(table: Table, file: TextIO) -> None:
+    csv.writer(file, lineterminator="\n").writerow(table.names)
+    for start in tqdm(range(0, len(table.rows), _ROWS_PER_WRITE), "writing", disable=None, delay=1):
+        rows = polars.DataFrame(table.rows[start : start + _ROWS_PER_WRITE].numpy(), orient="row")
+        file.write(rows.fill_nan(None).write_csv(include_header=False, null_value="nan"))

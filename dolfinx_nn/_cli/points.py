@@ -1,4 +1,4 @@
-"""Read points from a .npy file, or from CSV as people and spreadsheets save it."""
+"""Read points from a .npy file, or from CSV."""
 
 from __future__ import annotations
 
@@ -8,64 +8,112 @@ import re
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
+from dolfinx_nn._cli.layout import Layout, find_delimiter, find_layout, rows
 from dolfinx_nn._space import Floats
 
-Row = tuple[int, list[str]]
-# "x", "X [m]", "x_coord", "coord x", and ParaView's "Points:0".
-_AXIS = re.compile(
-    r"[#\s]*(?:(?:coord\w*?[ _-]?)?([xyz])(?:[ _-]?coord\w*)?|points[:_ ]([012]))"
-    r"\s*(?:[(\[].*[)\]])?\s*",
-    re.IGNORECASE,
-)
-# A number, or what stands where one is missing.
-_VALUE = re.compile(r"\s*(?:[-+−]?[.,]?\d|(?:[-+]?inf|nan|n/?a|#[A-Z/0]+[!?]?)\s*$)", re.IGNORECASE)
 _SUMMARY = re.compile(r"\s*(?:(?:grand )?total|sum|mean|average):?\s*", re.IGNORECASE)
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
-def read_points(path: Path, gdim: int, decimal: str | None = None) -> np.ndarray:
+def read_points(
+    path: Path, gdim: int, decimal: str | None = None, timed: bool = False
+) -> np.ndarray:
     """``(n, gdim)`` points, or ``(n, 3)`` if the file has further coordinates.
+
+    If ``timed``, each point's time follows in one more column.
 
     Raises:
         ValueError: If the file holds anything else, or leaves open what it means.
     """
     try:
         if path.suffix.lower() == ".npy":
-            points = np.array(np.lib.format.open_memmap(path, "r"))
-            return points[:, None] if points.ndim == 1 == gdim else points
-        return _parse(path.read_text("utf-8-sig", "replace").split("\n"), gdim, decimal)
+            return _read_npy(path, gdim, timed)
+        lines = path.read_text("utf-8-sig", "replace").split("\n")
+        if any("\0" in line for line in lines[:3]):
+            raise ValueError("this is not UTF-8 text. Save it as 'CSV UTF-8', or as .npy.")
+        delimiter = find_delimiter(lines, gdim + timed, decimal)
+        if delimiter == " ":
+            lines = [line.strip().removeprefix("# ") for line in lines]
+        layout = find_layout(lines, delimiter, gdim, timed)
+        points = _read_regular(lines, delimiter, layout, decimal)
+        return _read_by_rows(lines, delimiter, layout, decimal) if points is None else points
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _parse(lines: list[str], gdim: int, decimal: str | None) -> Floats:
-    if any("\0" in line for line in lines[:3]):
-        raise ValueError("this is not UTF-8 text. Save it as 'CSV UTF-8', or as .npy.")
-    delimiter = _delimiter(lines, gdim, decimal)
-    if delimiter == " ":
-        lines = [line.strip().removeprefix("# ") for line in lines]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
-    start, width, chosen = _layout(rows, gdim)
-    rows = rows[start:]
-    for number, cells in rows:
+def _read_npy(path: Path, gdim: int, timed: bool) -> np.ndarray:
+    points = np.array(np.lib.format.open_memmap(path, "r"))
+    if not timed:
+        return points[:, None] if points.ndim == 1 == gdim else points
+    if points.ndim < 2 or points.shape[-1] not in (gdim + 1, 4):
+        raise ValueError("a time series needs --time, or the time after each point's coordinates.")
+    if points.shape[-1] == 3 and not points[..., -1].any():
+        raise ValueError("its third column is zero, and may be z or the time. Pass --time.")
+    return points.reshape(-1, points.shape[-1])
+
+
+def _read_regular(
+    lines: list[str], delimiter: str, layout: Layout, decimal: str | None
+) -> Floats | None:
+    """The numbers of a regular table, at the speed of Polars.
+
+    Returns:
+        None if any row is unusual. :func:`_read_by_rows` then accepts it, or names its line.
+    """
+    text = "\n".join(lines[layout.skipped :]).rstrip("\n")
+    first = next(rows(lines, delimiter, layout.skipped), None)
+    # Polars would not take a quote after a space for one.
+    if first is None or ('"' in text and ' "' in text):
+        return None
+    if delimiter == " " and "  " in text:
+        text = pl.Series([text]).str.replace_all("  +", " ").item()
+    schema = {str(k): pl.String for k in range(max(layout.width, len(first.cells)))}
+    try:
+        table = pl.read_csv(
+            f"{delimiter.join(schema)}\n{text}".encode(), separator=delimiter, schema=schema
+        )
+    except pl.exceptions.PolarsError:
+        return None
+    if len(table) != text.count("\n") + 1:
+        return None
+    table = table.select(pl.all().str.strip_chars().fill_null(""))
+    table = table.filter(pl.any_horizontal(pl.all() != ""))
+    beyond = any((column != "").any() for column in table.get_columns()[layout.width :])
+    if beyond or any(_SUMMARY.fullmatch(cell) for row in table.tail(3).rows() for cell in row):
+        return None
+    cells = pl.concat([table.to_series(k) for k in layout.chosen])
+    if decimal is None:
+        marked = [cells.str.contains(mark, literal=True) for mark in ".,"]
+        decimal = _decimal(cells.filter(marked[0] | marked[1]), delimiter, marked[0].any())
+    if decimal == ",":
+        if cells.str.contains(".", literal=True).any():
+            return None
+        cells = cells.str.replace(",", ".", literal=True)
+    values = cells.cast(pl.Float64, strict=False).to_numpy()
+    return values.reshape(len(layout.chosen), -1).T.copy() if np.isfinite(values).all() else None
+
+
+def _read_by_rows(lines: list[str], delimiter: str, layout: Layout, decimal: str | None) -> Floats:
+    (_, width, chosen), table = layout, list(rows(lines, delimiter, layout.skipped))
+    for number, cells in table:
         if len(cells) <= max(chosen) or (len(cells) > width and "".join(cells[width:]).strip()):
             raise ValueError(f"line {number} has {len(cells)} columns, and not {width}: {cells}.")
-    for number, cells in rows[-3:]:
+    for number, cells in table[-3:]:
         if any(map(_SUMMARY.fullmatch, cells)):
             raise ValueError(
                 f"line {number} looks like a summary, and no point: {cells}. Remove it."
             )
-    texts = [cells[k] for _, cells in rows for k in chosen]
-    joined = "\0".join(texts).replace("−", "-")
-    decimal = decimal or _decimal(joined, delimiter)
-    joined = joined.replace("," if decimal == "." else ".", "?").replace(decimal, ".")
-    values = np.array([_number(text) for text in joined.split("\0")] if texts else [])
+    texts = [cells[k] for _, cells in table for k in chosen]
+    marked = [text.strip().replace("−", "-") for text in texts if "." in text or "," in text]
+    decimal = decimal or _decimal(marked, delimiter, any("." in text for text in marked))
+    spelling = str.maketrans({",": "?", ".": "?", "−": "-"} | {decimal: "."})
+    values = np.array([_number(text.translate(spelling)) for text in texts])
     if not np.isfinite(values).all():
         k = int(np.isfinite(values).argmin())
         raise ValueError(
-            f"line {rows[k // len(chosen)][0]}: {texts[k]!r} is not a finite number with "
+            f"line {table[k // len(chosen)].number}: {texts[k]!r} is not a finite number with "
             f"{decimal!r} as decimal mark."
         )
     return values.reshape(-1, len(chosen))
@@ -78,60 +126,15 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def _delimiter(lines: list[str], gdim: int, decimal: str | None) -> str:
-    """The first candidate that splits most of the last rows. A title says nothing about it."""
-    sample = [line.strip(" ") for line in lines[-1000:] if line.strip(" \t,;")][-25:]
-    if gdim == 1 and (decimal == "," or any(_AXIS.fullmatch(line) for line in lines[:20])):
-        return "\t" if any("\t" in line for line in sample) else ";"
-    spaced = decimal == "," or not any(
-        re.search(r"\S,\s|\s,|\.\d*,|,\S*,", line) for line in sample
-    )
-    for delimiter in ";\t| ," if spaced else ";\t|, ":
-        split = [len(cells) > 1 for cells in csv.reader(sample, delimiter=delimiter)]
-        if 2 * sum(split) > len(split) or (split and split[-1] and len(split) < 5):
-            return delimiter
-    return ","
-
-
-def _layout(rows: list[Row], gdim: int) -> tuple[int, int, list[int]]:
-    """The first row of numbers, the number of columns, and those of the coordinates."""
-    for position, (number, cells) in enumerate(rows[:50]):
-        matches = [(k, match) for k, cell in enumerate(cells) if (match := _AXIS.fullmatch(cell))]
-        axes = ["xyz".index(m[1].lower()) if m[1] else int(m[2]) for _, m in matches]
-        if set(axes) >= set(range(gdim)):
-            if len(set(axes)) < len(axes):
-                raise ValueError(f"line {number} names a coordinate twice: {cells}.")
-            places = dict(zip(axes, (k for k, _ in matches)))
-            return (
-                position + 1,
-                len(cells),
-                [places[a] for a in range(3 if len(axes) == 3 else gdim)],
-            )
-    names = ", ".join("xyz"[:gdim])
-    for position, (number, cells) in enumerate(rows):
-        filled = [cell for cell in cells if cell.strip()]
-        if _VALUE.match(filled[0]):
-            if len(filled) not in (gdim, 3):
-                raise ValueError(
-                    f"line {number} has {len(filled)} columns, and no header above it says which "
-                    f"are {names}. For decimal commas, pass --decimal ,"
-                )
-            chosen = [k for k, cell in enumerate(cells) if cell.strip()]
-            return position, chosen[-1] + 1, chosen
-        if len(filled) > 1 and not filled[0].startswith("#"):
-            raise ValueError(f"line {number} is no point, and no header with {names}: {cells}.")
-    raise ValueError("there are no points in it.")
-
-
-def _decimal(joined: str, delimiter: str) -> str:
-    """The decimal mark of these cells. With both marks, the commas are refused later."""
-    mark = "," if "," in joined and "." not in joined else "."
+def _decimal(marked: list[str] | pl.Series, delimiter: str, any_points: bool) -> str:
+    """The decimal mark of the cells that have one. With both marks, commas are refused later."""
+    mark = "," if len(marked) and not any_points else "."
     usual = delimiter == ";" if mark == "," else delimiter != ";"
-    if mark in joined and not usual:
-        marked = [text.strip() for text in joined.split("\0") if mark in text]
-        if all(_MAY_BE_THOUSANDS.fullmatch(text) for text in marked):
+    if len(marked) and not usual:
+        if all(_MAY_BE_THOUSANDS.fullmatch(text) for text in marked if mark in text):
+            example = next(text for text in marked if mark in text)
             raise ValueError(
-                f"in {marked[0]!r}, the {mark!r} may mark decimals or thousands. Pass --decimal "
+                f"in {example!r}, the {mark!r} may mark decimals or thousands. Pass --decimal "
                 f"{mark} for the first, or save the numbers without separators."
             )
     return mark
