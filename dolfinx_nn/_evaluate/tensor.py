@@ -6,7 +6,7 @@ Shapes are those of :mod:`dolfinx_nn._evaluate.autograd`.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import torch
@@ -15,13 +15,19 @@ from torch import Tensor
 from dolfinx_nn._evaluate.plan import Layout, Mixing
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import INSIDE
+from dolfinx_nn._search.tensor.loops import run
 from dolfinx_nn._symbolic.interpreter import Program, interpret
 from dolfinx_nn._symbolic.programs import partials, reads_geometry
-from dolfinx_nn._torch import transform_depth
+from dolfinx_nn._torch import is_inference_export, transform_depth
+
+_CHEAP_PRODUCTS = 1 << 22
+"""An export changes the basis of all cells at once if that takes no more multiplications."""
 
 
 class ReferencePoints:
     """The reference coordinates of located points, as differentiable functions of ``x``.
+
+    An export without grad mode leaves out all that serves only the derivatives.
 
     Attributes:
         cells: ``(n,)`` int64, with 0 for a point that has none.
@@ -34,18 +40,21 @@ class ReferencePoints:
         self.task, domain, order = task, task.basis.domain, task.order
         self.lost, self.cells = cells < 0, cells.clamp(min=0).long()
         shift, lost, frames = x - x.detach(), self.lost[:, None], domain.frames(x.device)
-        self.nan_if_lost = shift.sum(1).exp() * torch.where(self.lost, math.nan, 0.0)
-        start = torch.where(lost, 0.25, X)
-        target = torch.where(lost, 0.0, x - self.rows(frames.origins))
+        self.nan_if_lost = torch.where(self.lost, math.nan, 0.0).to(x.dtype)
+        start, target = X, x - self.rows(frames.origins)
+        if tracked := not is_inference_export():
+            self.nan_if_lost = shift.sum(1).exp() * self.nan_if_lost
+            start, target = torch.where(lost, 0.25, X), torch.where(lost, 0.0, target)
         if domain.kind.affine:
             K = self.rows(frames.inverse_jacobians)
-            shift = torch.where(lost, 0.0, shift)
-            X = start + (K.reshape(-1, domain.tdim, x.shape[1]) * shift[:, None]).sum(2)
+            if tracked:
+                shift = torch.where(lost, 0.0, shift)
+                X = start + (K.reshape(-1, domain.tdim, x.shape[1]) * shift[:, None]).sum(2)
             self._geometry = list(K.unbind(1))
         else:
             maps = domain.maps(x.device)
             X, K, self._geometry = self._follow(maps.newton, maps.table, start, target, [])
-        if task.result.projected:
+        if task.result.projected and (tracked or order > 0):
             maps, far = domain.maps(x.device, projected=True), (states != INSIDE) & ~self.lost
             assert maps.projected_newton is not None
             projector = maps.projectors[torch.where(far, states, 0).long()].flatten(1).unbind(1)
@@ -72,14 +81,6 @@ class ReferencePoints:
             return basis.programs[block][order]
         return basis.program(basis.plans[block], order, transposed)
 
-    def mixing_terms(self, mixing: Mixing) -> Iterator[tuple[Tensor, Tensor]]:
-        """The ``(n, ndofs)`` columns and weights of each term of the DOF transformations."""
-        orientations, shifts, columns, weights = cast(tuple[Tensor, ...], mixing)
-        turns = self.rows(orientations).long()[:, None] // 2 ** shifts.long() % 8
-        places = turns * len(shifts) + torch.arange(len(shifts), device=turns.device)
-        for k in range(columns.shape[2]):
-            yield columns[..., k].flatten()[places].long(), weights[..., k].flatten()[places]
-
     def _follow(
         self, newton: Program, table: Tensor, X: Tensor, target: Tensor, projector: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -94,12 +95,12 @@ class ReferencePoints:
         tdim, gdim = domain.tdim, domain.kind.gdim
         given = [*(target * maps[:, :1]).unbind(1), *maps.unbind(1), *projector]
         steps = 1 if domain.kind.affine else max(3, (transform_depth() + order).bit_length())
-        for _ in range(steps):
+        for _ in range(0 if is_inference_export() else steps):
             step = torch.stack(interpret(newton, [*X.unbind(1), *given])[:tdim], 1)
             X = X + (step - step.detach())
         if order == 0:
             return X, X[:, :1], list(maps.unbind(1))
-        results = interpret(newton, [*X.unbind(1), *given])
+        results = run(newton, [*X.unbind(1), *given])
         K = torch.stack(results[-tdim * gdim :], 1) * maps[:, :1]
         offset = results[tdim : tdim + gdim] if tdim < gdim and order > 1 else []
         return X, K, [*maps.unbind(1), *offset]
@@ -114,31 +115,51 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
         c = torch.nn.functional.pad(c, (0, 0, 0, 1))
     blocks = []
     for i, plan in enumerate(task.basis.on(x.device)):
-        modal = _modal(points, plan.layout, c.transpose(1, 2)).unbind(4)
-        inputs = [column[:, None] for column in points.inputs(i)]
-        results = interpret(points.program(i, False), [*inputs, *modal])
+        modal = _modal(points, plan.layout, c.transpose(1, 2))
+        # The points come last, since runtimes are fast only on long rows.
+        modes = modal.permute(4, 0, 1, 3, 2).unbind(0)
+        results = run(points.program(i, False), [*points.inputs(i), *modes])
         # A derivative that vanishes identically still depends on the coefficients, for autograd.
-        y = torch.stack([result + 0.0 * modal[0] for result in results], 4)
+        y = torch.stack([result + 0.0 * modes[0] for result in results], 3)
         width = plan.value_map.width(x.shape[1])
-        blocks.append(y.reshape(*y.shape[:3], y.shape[3] * width, len(results) // width))
-    stored = torch.cat(blocks, 3).unbind(3)
-    y = torch.stack([stored[component] for component in task.basis.space.components], 3)
-    return torch.where(points.lost[:, None, None], 0.0, y) + points.nan_if_lost[:, None, None]
+        blocks.append(
+            y.reshape(*y.shape[:2], y.shape[2] * width, len(results) // width, y.shape[4])
+        )
+    stored = [entry for block in blocks for entry in block.unbind(2)]
+    y = torch.stack([stored[component] for component in task.basis.space.components], 2)
+    return (torch.where(points.lost, 0.0, y) + points.nan_if_lost).permute(0, 1, 4, 2, 3)
 
 
 def _modal(points: ReferencePoints, layout: Layout, c: Tensor) -> Tensor:
     """``(..., n, ncopies, nmodal)``: the modal coefficients, from ``(..., ndofs)`` DOF values."""
     dofmap, matrix = cast(tuple[Tensor, ...], layout[:2])
-    dofs = points.rows(dofmap).long()
-    if len(layout.mixing.shifts):
-        terms = [
-            c[..., dofs.gather(2, columns[:, None].expand_as(dofs))] * weights[:, None]
-            for columns, weights in points.mixing_terms(layout.mixing)
-        ]
-        values = sum(terms[1:], terms[0])
-    else:
-        values = c[..., dofs].double()
-    return values @ matrix.T if matrix.numel() else values
+
+    def of_cells(rows: Callable[[Tensor], Tensor]) -> Tensor:
+        dofs = rows(dofmap).long()
+        if len(layout.mixing.shifts):
+            terms = [
+                c[..., dofs.gather(2, columns[:, None].expand_as(dofs))] * weights[:, None]
+                for columns, weights in _mixing_terms(layout.mixing, rows)
+            ]
+            values = sum(terms[1:], terms[0])
+        else:
+            values = c[..., dofs].double()
+        return values @ matrix.T if matrix.numel() else values
+
+    if torch.compiler.is_exporting() and 0 < dofmap.numel() * layout.nmodal <= _CHEAP_PRODUCTS:
+        return of_cells(lambda table: table)[..., points.cells, :, :]
+    return of_cells(points.rows)
+
+
+def _mixing_terms(
+    mixing: Mixing, rows: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The ``(n, ndofs)`` columns and weights of each term of some cells' DOF transformations."""
+    orientations, shifts, columns, weights = cast(tuple[Tensor, ...], mixing)
+    turns = rows(orientations).long()[:, None] // 2 ** shifts.long() % 8
+    places = turns * len(shifts) + torch.arange(len(shifts), device=turns.device)
+    for k in range(columns.shape[2]):
+        yield columns[..., k].flatten()[places].long(), weights[..., k].flatten()[places]
 
 
 def _by_forward_mode(task: Task, x: Tensor, c: Tensor) -> Tensor:
@@ -164,7 +185,7 @@ def _basis(points: ReferencePoints, block: int, layout: Layout, weights: list[Te
     if not len(layout.mixing.shifts):
         return sums
     mixed = torch.zeros_like(sums)
-    for columns, factors in points.mixing_terms(layout.mixing):
+    for columns, factors in _mixing_terms(layout.mixing, points.rows):
         mixed = mixed.scatter_add(-1, columns.expand_as(sums), sums * factors)
     return mixed
 
