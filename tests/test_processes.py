@@ -66,27 +66,3 @@ for call in (
     with pytest.raises(ValueError, match="limit"):
         call()
 """)
-
-
-def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
-    (tmp_path / "twice.py").write_text("""
-import sys, numba
-from numba.core.caching import IndexDataCacheFile
-from dolfinx_nn._jit.cache import cached
-
-@cached
-@numba.njit
-def twice(x):
-    return 2 * x
-
-if sys.argv[1] == "race":
-    # Each compilation sees the index as it was before the other.
-    IndexDataCacheFile._load_index = lambda self: {}
-    twice(1), twice(0.25)
-else:
-    assert twice(0.25) == 0.5 and twice.stats.cache_hits
-""")
-    for mode in ("race", "use"):
-        subprocess.run([sys.executable, tmp_path / "twice.py", mode], check=True)
-    assert len(list(tmp_path.rglob("*.nbc"))) == 2

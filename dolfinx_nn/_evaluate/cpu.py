@@ -13,8 +13,7 @@ from dolfinx_nn._evaluate.products import multiply
 from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._jit.simd import LANES, workspace
 from dolfinx_nn._jit.threads import in_chunks, workers
-from dolfinx_nn._jit.unrolled import unrolled
-from dolfinx_nn._search.tables import height, packed
+from dolfinx_nn._jit.unrolled import height, packed, unrolled
 from dolfinx_nn._space import SCALAR, Floats, Ints
 from dolfinx_nn._symbolic.programs import field_program, identity_program
 

@@ -13,8 +13,8 @@ import numpy.typing as npt
 
 from dolfinx_nn._evaluate.plan import Layout, Mixing
 from dolfinx_nn._jit.compile import inline, jit, unsigned
-from dolfinx_nn._jit.simd import LANES, carve, prefetch, prefetch_run, vectors
-from dolfinx_nn._jit.tiles import accumulate, fetch, put
+from dolfinx_nn._jit.simd import LANES, prefetch, prefetch_run, split_workspace, vectors
+from dolfinx_nn._jit.tiles import add_lanes, load_lanes, store_lanes
 from dolfinx_nn._jit.unrolled import execute, run
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._symbolic.interpreter import Program
@@ -69,10 +69,10 @@ def _begin(job: Job, table: Floats, ids: Ints, owners: Ints, first: int, stop: i
     used = min(program.ninputs - tdim, width)
     if tdim > 0:
         prefetch_run(X, (first + 4 * LANES) * tdim, LANES * tdim)
-        fetch(table, 1, tdim, X, ids, tdim, 0)
+        load_lanes(table, 1, tdim, X, ids, tdim, 0)
     if used > 0:
         _look_ahead(geometry, width, 0, used, cells[first + count : stop])
-        fetch(table, 1 + tdim, used, geometry, owners, width, 0)
+        load_lanes(table, 1 + tdim, used, geometry, owners, width, 0)
     if not code:
         run(program, vectors(table), 0, program.nshared)
     return lost < 0
@@ -167,7 +167,7 @@ def gather(
 ) -> None:
     """Write the results of the points from ``start`` to ``stop``."""
     program, code, (_, cells, X), layout = job
-    table, ids, owners = carve(scratch)
+    table, ids, owners = split_workspace(scratch)
     batch, parts, _, nentries, npartials = out.shape
     nmodal, modal, outputs = program.nlinear, 1 + program.ninputs, program.outputs
     raw = len(table) - layout.matrix.shape[1] if len(layout.matrix) else modal
@@ -183,7 +183,9 @@ def gather(
                     if len(layout.dofmap) == 0:
                         values = coefficients[member * parts + part]
                         _look_ahead(values, values.shape[1], copy * nmodal, nmodal, later)
-                        fetch(table, modal, nmodal, values, owners, values.shape[1], copy * nmodal)
+                        load_lanes(
+                            table, modal, nmodal, values, owners, values.shape[1], copy * nmodal
+                        )
                     else:
                         values = coefficients[member]
                         if X.shape[1]:
@@ -193,7 +195,7 @@ def gather(
                     execute(program, code, table, program.nshared)
                     width = count if in_order else 1
                     for k in range(0, count, width):
-                        put(table, outputs[k], width, results, ids, stride, place + k)
+                        store_lanes(table, outputs[k], width, results, ids, stride, place + k)
                     for lane in range(min(LANES, stop - first) if lost else 0):
                         for k in range(count if owners[lane] < 0 else 0):
                             results[(first + lane) * stride + place + k] = np.nan
@@ -205,7 +207,7 @@ def scatter(
 ) -> None:
     """The transpose of :func:`gather`, added to the coefficients."""
     program, code, (_, cells, X), layout = job
-    table, ids, owners = carve(scratch)
+    table, ids, owners = split_workspace(scratch)
     batch, parts, _, nentries, npartials = weights.shape
     nmodal, outputs, lanes = len(program.outputs), program.outputs, vectors(table)
     raw = len(table) - layout.matrix.shape[1]
@@ -219,14 +221,16 @@ def scatter(
                 given, stride = weights[member, part], nentries * npartials
                 for target in range(len(layout.targets)):
                     place, copy = layout.targets[target, 0] * npartials, layout.targets[target, 1]
-                    fetch(table, 1 + program.ninputs, program.nlinear, given, ids, stride, place)
+                    load_lanes(
+                        table, 1 + program.ninputs, program.nlinear, given, ids, stride, place
+                    )
                     execute(program, code, table, program.nshared)
                     for k in range(nmodal):
                         lanes[modal + k] = lanes[outputs[k]]
                     if len(layout.dofmap) == 0:
                         values, shift = coefficients[member * parts + part], copy * nmodal
                         _look_ahead(values, values.shape[1], shift, nmodal, later)
-                        accumulate(table, modal, nmodal, values, owners, values.shape[1], shift)
+                        add_lanes(table, modal, nmodal, values, owners, values.shape[1], shift)
                         continue
                     change_basis(layout.matrix.T, lanes, modal, raw)
                     values = coefficients[member]

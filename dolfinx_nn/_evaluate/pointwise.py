@@ -5,17 +5,23 @@ The steps are those that the CPU's kernels take for a block of points at a time.
 
 from __future__ import annotations
 
-from typing import Any
-
 from dolfinx_nn._evaluate.lanes import Places, change_basis, mixed_value
 from dolfinx_nn._evaluate.plan import Layout
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline
 from dolfinx_nn._jit.unrolled import run
-from dolfinx_nn._search.newton import CROSSINGS, conclude, enter, iterate
+from dolfinx_nn._search.bent import linearise, load_target
+from dolfinx_nn._search.boundary import Boundary
+from dolfinx_nn._search.cells import Cells, Maps
+from dolfinx_nn._search.exhaustive import compare_all, compare_around
+from dolfinx_nn._search.frames import Constants, specialised
+from dolfinx_nn._search.grid import Grids
+from dolfinx_nn._search.nearest import Limits, move_to_closest
+from dolfinx_nn._search.newton import CROSSINGS, ITERATIONS, judge, next_iterate
 from dolfinx_nn._search.ownership import below_apex
-from dolfinx_nn._search.tables import INSIDE, MOVING, OUTSIDE, UNSURE, Index, Located, Reference
-from dolfinx_nn._search.walk import STEPS, bin_of, step
+from dolfinx_nn._search.tables import MOVING, NEAR, ON_WALL, OUTSIDE, UNSURE, Query
+from dolfinx_nn._search.tree import Stack, Tree, descend_point
+from dolfinx_nn._search.walk import LONG, SHORT, seed_point, walk_point
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._symbolic.interpreter import Program
 
@@ -23,59 +29,73 @@ NAN = float("nan")
 
 
 @inline
-def find(
-    p: int,
-    values: Any,
-    index: Index,
-    links: Ints,
-    reference: Reference,
-    program: Program,
-    kind: Any,
-    points: Floats,
-    rounding: float,
-    found: Located,
+def _walk(
+    p: int, values: Floats, cells: Cells, maps: Maps | None, query: Query, cell: int, steps: int
 ) -> None:
-    """The quick search. ``kind`` holds tuples of length ``gdim``, ``tdim`` and ``plain``."""
-    gdim, tdim, plain = len(kind[0]), len(kind[1]), len(kind[2]) > 0
-    x, X = v.load(points[p], 0, gdim), v.ZERO
-    cell = -2 if len(index.grids) else -1
-    while cell < -1:
-        cell = index.seeds[bin_of(index.grids[-2 - cell], x, gdim)]
-    state = MOVING if cell >= 0 else OUTSIDE
-    for taken in range(STEPS):
-        if state != MOVING:
-            break
-        state, cell, X = step(
-            index.frames,
-            links,
-            index.bend,
-            reference.planes,
-            x,
-            cell,
-            taken,
-            rounding,
-            gdim,
-            tdim,
-            plain,
-        )
-    X = below_apex(X, reference.apex)
-    for _ in range(0 if plain else CROSSINGS):
-        if state != UNSURE:
-            break
-        values[0] = 1.0
-        enter(index, values, cell, x, gdim, tdim)
-        iterate(program, values, X, tdim, reference.apex)
-        state, cell, X = conclude(
-            index, links, reference, program, values, x, cell, rounding, gdim, tdim
-        )
-    found.cells[p], found.states[p] = cell, INSIDE if state == INSIDE else OUTSIDE
-    v.store(found.X[p], 0, tdim, X)
+    """A walk from a cell, if there is one, and Newton's method."""
+    frames, state, X = cells.frames, OUTSIDE, v.ZERO
+    x = v.load(query.points[p], 0, frames.gdim)
+    if cell >= 0:
+        state, cell, X = walk_point(frames, x, cell, steps, query.rounding)
+    if maps is not None:
+        for _ in range(CROSSINGS):
+            if state != UNSURE:
+                break
+            load_target(cells, maps, values, cell, x)
+            for _ in range(ITERATIONS + 1):
+                linearise(maps.program, values, X, frames.tdim)
+                X, converged = next_iterate(frames, maps.program, values)
+                X = below_apex(frames, X)
+                if converged:
+                    break
+            state, cell, X = judge(frames, maps.program, values, x, cell, query.rounding)
+    query.cells[p], query.states[p] = cell, OUTSIDE if state == MOVING or state == UNSURE else state
+    v.store(query.X[p], 0, frames.tdim, X)
+
+
+@inline
+def find(
+    p: int, values: Floats, cells: Cells, known: Constants, grids: Grids, query: Query
+) -> None:
+    """Stage 1 of the search."""
+    cells = Cells(specialised(cells.frames, known), cells.shapes, cells.faces, cells.maps)
+    x = v.load(query.points[p], 0, cells.frames.gdim)
+    _walk(p, values, cells, cells.maps, query, seed_point(grids, x, cells.frames.gdim), SHORT)
+
+
+@inline
+def settle(
+    p: int, values: Floats, stack: Stack, cells: Cells, tree: Tree, contacts: Ints, query: Query
+) -> None:
+    """Stages 2 to 4."""
+    if query.states[p] == OUTSIDE:
+        x = v.load(query.points[p], 0, cells.frames.gdim)
+        _walk(p, values, cells, cells.maps, query, descend_point(tree, x, query.rounding), LONG)
+    if query.states[p] == NEAR or query.states[p] == ON_WALL:
+        compare_around(cells, contacts, query, p, values, stack.nodes)
+    if query.states[p] == OUTSIDE:
+        compare_all(cells, tree, query, p, values, stack)
+
+
+@inline
+def project(
+    p: int,
+    values: Floats,
+    stack: Stack,
+    cells: Cells,
+    boundary: Boundary,
+    limits: Limits,
+    query: Query,
+) -> None:
+    """Stage 5."""
+    if query.states[p] == OUTSIDE:
+        move_to_closest(cells, boundary, limits, query, p, values, stack)
 
 
 @inline
 def evaluate(
     p: int,
-    values: Any,
+    values: Floats,
     program: Program,
     places: Places,
     layout: Layout,
@@ -102,7 +122,7 @@ def evaluate(
 
 
 @inline
-def _collect(values: Any, first: int, layout: Layout, cell: int, copy: int, c: Floats) -> None:
+def _collect(values: Floats, first: int, layout: Layout, cell: int, copy: int, c: Floats) -> None:
     dofs, mixing = layout.dofmap[cell, copy], layout.mixing
     for j in range(len(dofs)):
         if len(mixing.shifts):
@@ -112,7 +132,7 @@ def _collect(values: Any, first: int, layout: Layout, cell: int, copy: int, c: F
 
 
 @inline
-def _begin(values: Any, program: Program, geometry: Floats, cell: int, X: Floats) -> None:
+def _begin(values: Floats, program: Program, geometry: Floats, cell: int, X: Floats) -> None:
     if cell >= 0:
         values[0] = 1.0
         for i in range(program.ninputs):

@@ -21,10 +21,9 @@ from dolfinx_nn._files.container import Contents, Header, Source, checked, sizes
 from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._search.index import Hints
+from dolfinx_nn._search.index import HINTS_VERSION, Hints
 from dolfinx_nn._space import MAX_ENTRIES, Block, Ints, Mesh, Space
 
-HINTS_VERSION = 1
 M = TypeVar("M", bound=Model)
 T = TypeVar("T")
 

@@ -6,8 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from dolfinx_nn._geometry.frames import build_frames, build_maps
-from dolfinx_nn._reference.cells import CELLS, check_degree
+from dolfinx_nn._geometry.approximation import approximate
+from dolfinx_nn._geometry.maps import build_maps, measure_bent_cells, refusal
+from dolfinx_nn._reference.cells import check_degree
 from dolfinx_nn._space import Floats, Mesh
 from dolfinx_nn._symbolic.programs import MeshKind
 from dolfinx_nn._symbolic.tabulate import node_points
@@ -19,30 +20,37 @@ class Geometry:
     Attributes:
         mesh: The cells.
         kind: What the programs need to know of them.
+        points: ``(nodes per cell, tdim)`` the nodes in the reference cell.
         origins: ``(ncells, gdim)`` the image of the reference origin; approximately in a bent cell.
         inverse_jacobians: ``(ncells, tdim * gdim)`` matrices ``K``, by rows. ``K @ (x - origin)``
             gives reference coordinates; approximately in a bent cell.
-        bend: ``(ncells,)`` how far a cell's map is from that approximation, in reference
+        normals: ``(ncells, (gdim - tdim) * gdim)`` unit normals of a curve or surface, likewise.
+        bend: ``(ncells,)`` how far a cell's nodes are from that approximation, in reference
             coordinates. It is 0 for an affine cell. Empty if all are.
-        bulge: ``(ncells, gdim)`` how far a cell may reach beyond its nodes. Empty if none does.
+        bulge: ``(ncells, gdim)`` how far a cell may reach beyond the hull of its vertices. Empty if
+            none does.
+        spacing: ``(ncells,)`` for a strongly bent cell, the distance within which each of its
+            points has a node; 0 for any other. Empty if all cells are affine.
     """
 
     def __init__(self, mesh: Mesh) -> None:
         check_degree(mesh.cell, mesh.element.degree, geometry=True)
-        gdim, tdim = mesh.gdim, CELLS[mesh.cell].tdim
         self.mesh, self.points = mesh, node_points(mesh.cell, mesh.element)
-        self.frames, self.bend = build_frames(mesh, self.points)
-        self.kind = MeshKind(mesh.cell, gdim, mesh.element.degree, affine=len(self.bend) == 0)
-        self.origins = self.frames[:, gdim * gdim : gdim * gdim + gdim].copy()
-        self.inverse_jacobians = self.frames[:, : tdim * gdim].copy()
-        self.bulge = np.empty((0, 0))
+        tables, bad = approximate(mesh, self.points)
+        if bad >= 0:
+            finite = np.isfinite(mesh.x[mesh.nodes[bad]]).all()
+            raise refusal(mesh, bad, "is degenerate" if finite else "has a non-finite coordinate")
+        self.origins, self.inverse_jacobians, self.normals, bend = tables
+        self.kind = MeshKind(mesh.cell, mesh.gdim, mesh.element.degree, affine=not bend.any())
+        self.bend, self.bulge, self.spacing = np.empty(0), np.empty((0, 0)), np.empty(0)
         if not self.kind.affine:
-            self.maps, self.bulge = build_maps(mesh, self.points, self.frames, self.bend)
+            self.bend = bend
+            self.bulge, self.spacing = measure_bent_cells(mesh, self.points, bend)
 
     @cached_property
     def maps(self) -> Floats:
         """``(ncells, 1 + gdim * nodes per cell)`` the inputs of :class:`Map`, about the origins."""
-        return build_maps(self.mesh, self.points, self.frames, self.bend)[0]
+        return build_maps(self.mesh, self.origins)
 
 
 def build_geometry(mesh: Mesh) -> Geometry:

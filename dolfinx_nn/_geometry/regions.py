@@ -5,16 +5,16 @@ from __future__ import annotations
 import operator
 from dataclasses import replace
 from functools import cached_property
-from itertools import combinations
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from dolfinx_nn._geometry.maps import minors
+from dolfinx_nn._geometry.neighbours import neighbours
 from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._reference.quadrature import gauss_rule, random_points
 from dolfinx_nn._space import Floats, Ints, Mesh
-from dolfinx_nn._symbolic.cell_map import determinant
 from dolfinx_nn._symbolic.tabulate import blend, tabulate
 
 MAX_POINTS = 200_000_000
@@ -33,15 +33,7 @@ class _Part(NamedTuple):
 
 def boundary_facets(mesh: Mesh) -> Ints:
     """``(n, 2)``: the cell and local facet of each facet that only one cell has."""
-    facets = CELLS[mesh.cell].facets
-    keys = np.full((mesh.ncells, len(facets), max(map(len, facets))), -1, np.int32)
-    for k, vertices in enumerate(facets):
-        keys[:, k, : len(vertices)] = mesh.nodes[:, vertices]
-    keys = np.sort(keys.reshape(-1, keys.shape[2]), axis=1)
-    order = np.lexsort(keys.T)
-    differs = np.ones(len(keys) + 1, bool)
-    differs[1:-1] = np.diff(keys[order], axis=0).any(axis=1)
-    return np.column_stack(np.divmod(np.sort(order[differs[:-1] & differs[1:]]), len(facets)))
+    return np.argwhere(neighbours(mesh.nodes, CELLS[mesh.cell].facets) < 0)
 
 
 def facet_spans(cell: str) -> list[tuple[str, Floats, Floats]]:
@@ -173,17 +165,10 @@ class Region:
                 )
             nodes = mesh.x[mesh.nodes[cells[rows]]]
             x[rows], jacobian = tables[0] @ nodes, tables[1:] @ (nodes - nodes[:, :1])
-            density[rows] = _volume(np.einsum("ea,acng->egcn", part.edges, jacobian))
+            # A Gram matrix would lose the measure of a thin cell to cancellation.
+            edges = np.einsum("ea,acng->egcn", part.edges, jacobian)
+            density[rows] = np.hypot.reduce(minors(edges), axis=0, initial=0.0)
         return x, density
-
-
-def _volume(edges: Floats) -> Floats:
-    """The measure that ``(dim, gdim, ...)`` edges span, without a Gram matrix's cancellation."""
-    minors = [
-        determinant([[edge[axis] for axis in axes] for edge in edges])
-        for axes in combinations(range(edges.shape[1]), len(edges))
-    ]
-    return np.hypot.reduce(minors, axis=0, initial=0.0)
 
 
 def _check_count(n: int) -> None:

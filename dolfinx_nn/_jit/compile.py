@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
+import time
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.ccallback import CFunc
+from numba.core import event
 
-from dolfinx_nn._jit.cache import cached, stamp
+from dolfinx_nn._jit.cache import cached, digest, log, stamp
+from dolfinx_nn._jit.internals import FROM_KERNELS, FROM_PYTHON, Generator, c_function
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,18 +21,32 @@ _njit: Any = numba.njit
 intrinsic: Any = numba.extending.intrinsic
 signed: Any = np.int64
 unsigned: Any = np.uint64
-
-# Without the runtime (_nrt), kernels cannot allocate, and so count no references to their arrays.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+"""An index of this type spares the test for a negative one."""
 
 
 def jit(function: F) -> F:
     """Compile a kernel that Python calls, on first use, and cache it on disk."""
-    function.__qualname__ += f"_{stamp(function.__module__):08x}"
-    return cast(F, cached(_njit(**_OPTIONS, no_cfunc_wrapper=True)(function)))
+    function.__qualname__ += "_" + digest(stamp(function.__module__), stamp(__name__), FROM_PYTHON)
+    kernel = _njit(**FROM_PYTHON)(function)
+    return cast(F, cached(kernel) if numba.extending.is_jitted(kernel) else kernel)
 
 
-def callback(generate: Callable[..., Any], identity: str) -> Any:
+def device(function: F) -> F:
+    """Compile a function that only kernels call."""
+    return cast(F, _njit(**FROM_KERNELS)(function))
+
+
+def inline(function: F) -> F:
+    """Compile a function that only kernels call, into each of its callers."""
+    return cast(F, _njit(**FROM_KERNELS, forceinline=True)(function))
+
+
+def expanded(function: F) -> F:
+    """Like :func:`inline`, for a large function with one caller, which it would compile twice."""
+    return cast(F, _njit(**FROM_KERNELS, inline="always")(function))
+
+
+def callback(generate: Generator, identity: str) -> Any:
     """Compile a C function of one table, whose instructions ``generate`` writes, and cache it.
 
     Args:
@@ -42,9 +57,10 @@ def callback(generate: Callable[..., Any], identity: str) -> Any:
     body = intrinsic(lambda _, table: (signature, generate))
     # Numba cannot cache a closure, so the function gets the generator as its one global.
     function = FunctionType(_calls_body.__code__, {"_body": body, "__name__": __name__})
-    digest = hashlib.sha256(f"{stamp(generate.__module__)}{identity}".encode()).hexdigest()
-    function.__qualname__ = f"program_{digest[:32]}"
-    compiled = cached(CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS)))
+    function.__qualname__ = "program_" + digest(
+        stamp(generate.__module__), stamp(__name__), identity
+    )
+    compiled = cached(c_function(function, signature))
     compiled.compile()
     return compiled
 
@@ -52,16 +68,34 @@ def callback(generate: Callable[..., Any], identity: str) -> Any:
 _body: Any = None
 
 
-def _calls_body(table: Any) -> None:
+def _calls_body(table: object) -> None:
     _body(table)
 
 
-def device(function: F, **options: Any) -> F:
-    """Compile a function that only kernels call."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(F, _njit(**_OPTIONS, **wrappers, **options)(function))
+class Notice(event.Listener):
+    """Says, once, that our kernels are being compiled, when that has taken some seconds in all."""
+
+    def __init__(self, patience: float = 2.0) -> None:
+        self._patience, self._depth, self._since = patience, 0, 0.0
+
+    def on_start(self, happening: event.Event) -> None:
+        """Numba starts to compile a function, maybe for another that calls it."""
+        self._count(happening, 1)
+
+    def on_end(self, happening: event.Event) -> None:
+        """Numba has compiled a function."""
+        self._count(happening, -1)
+
+    def _count(self, happening: event.Event, change: int) -> None:
+        if not str(happening.data["dispatcher"].__module__).startswith("dolfinx_nn."):
+            return
+        now = time.monotonic()
+        if self._depth:
+            self._patience -= now - self._since
+        self._depth, self._since = self._depth + change, now
+        if self._patience < 0.0:
+            self._patience = np.inf
+            log.warning("dolfinx_nn is compiling its kernels. Later runs take them from a cache.")
 
 
-def inline(function: F) -> F:
-    """Compile a function that only kernels call, into each of its callers."""
-    return device(function, forceinline=True)
+event.register("numba:compile", Notice())

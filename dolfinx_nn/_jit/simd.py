@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 from numba.extending import models, overload, register_model
 
 from dolfinx_nn._jit.compile import inline, intrinsic, signed
+from dolfinx_nn._jit.internals import Context, Generator, first_entry, get_or_insert_function
 from dolfinx_nn._space import Floats, Ints
 
 LANES = 32
 """Points that go through a program together."""
 WIDTH = 8
 """Lanes in the widest register."""
+Builder, Value, Values = ir.IRBuilder, ir.Value, list[ir.Value]
+INT32, _BYTES = ir.IntType(32), ir.IntType(8).as_pointer()
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
 
@@ -35,21 +39,21 @@ def aligned_zeros(rows: int, columns: int) -> Floats:
     return memory[skip : skip + rows * columns].reshape(rows, columns)
 
 
-def as_vector(builder: Any, data: Any, position: Any, width: int = WIDTH) -> Any:
+def as_vector(builder: Builder, data: Value, position: Value, width: int = WIDTH) -> Value:
     """Emit the address of consecutive numbers, as that of one vector."""
     kind = ir.VectorType(ir.DoubleType(), width)
     return builder.bitcast(builder.gep(data, [position]), kind.as_pointer())
 
 
-def power(builder: Any, base: Any, exponent: Any) -> Any:
+def power(builder: Builder, base: Any, exponent: Any) -> Any:
     """Emit a power of vectors. LLVM turns the exponent 0.5 into a square root."""
     kind, name = ir.FunctionType(base.type, [base.type] * 2), f"llvm.pow.v{base.type.count}f64"
-    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    function = get_or_insert_function(builder.module, kind, name)
     return builder.call(function, [base, exponent])
 
 
 @inline
-def carve(scratch: Floats) -> tuple[Floats, Ints, Ints]:
+def split_workspace(scratch: Floats) -> tuple[Floats, Ints, Ints]:
     """Cut :func:`workspace` into an aligned table whose row 0 is 1, and two rows of indices."""
     skip = -signed(scratch.ctypes.data) // 8 % LANES
     rows = scratch[skip : skip + len(scratch) - LANES].reshape(-1, LANES)
@@ -64,49 +68,50 @@ def workspace(rows: int) -> Floats:
 
 
 @intrinsic
-def vectors(_: Any, table: Any) -> Any:
+def vectors(_: object, table: types.Array) -> tuple[Any, Generator]:
     """View an aligned ``(rows, LANES)`` table as a sequence of vectors."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(table)(context, builder, args[0]).data
+    def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
+        data = first_entry(context, builder, table, args[0])
         return builder.bitcast(data, _VECTOR.as_pointer())
 
     return types.CPointer(_lanes)(table), generate
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, position: Any) -> Any:
+def prefetch(_: object, array: types.Array, position: types.Integer) -> tuple[Any, Generator]:
     """Start loading an entry of a flattened array. No position can fault."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * 3)
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *(cgutils.int32_t(flag) for flag in (0, 3, 1))])
+    def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
+        data = first_entry(context, builder, array, args[0])
+        address = builder.bitcast(builder.gep(data, [args[1]]), _BYTES)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES] + [INT32] * 3)
+        function = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # The flags say: for reading, into all levels of the cache, as data.
+        builder.call(function, [address, *(INT32(flag) for flag in (0, 3, 1))])
         return context.get_dummy_value()
 
     return types.none(array, types.int64), generate
 
 
 @inline
-def prefetch_run(array: Any, start: int, count: int) -> None:
+def prefetch_run(array: np.ndarray, start: int, count: int) -> None:
     """Start loading consecutive entries of a float64 array."""
     for line in range(0, count, 8):
         prefetch(array, start + line)
     prefetch(array, start + count - 1)
 
 
-def _define(operation: Any, instruction: str) -> None:
+def _define(operation: Callable[[Any, Any], Any], instruction: str) -> None:
     """Give vectors an arithmetic operator, with a number on either side too."""
 
-    def spread(builder: Any, value: Any) -> Any:
+    def spread(builder: Builder, value: Value) -> Value:
         if value.type == _VECTOR:
             return value
-        first = builder.insert_element(_VECTOR(ir.Undefined), value, cgutils.int32_t(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, LANES)(None))
+        first = builder.insert_element(_VECTOR(ir.Undefined), value, INT32(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(INT32, LANES)(None))
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
         left, right = (spread(builder, value) for value in args)
         if instruction == "pow":
             return power(builder, left, right)

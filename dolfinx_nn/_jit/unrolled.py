@@ -1,4 +1,4 @@
-"""Programs as machine code of their own, for long runs.
+"""Programs for the kernels: as arrays to interpret, or for long runs as machine code of their own.
 
 The interpreter's loop is run once on values that emit instructions. The code so made rounds
 exactly as the interpreter does, so a result does not depend on which of the two computed it.
@@ -6,14 +6,23 @@ exactly as the interpreter does, so a result does not depend on which of the two
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 
 from dolfinx_nn._jit.compile import callback, inline, intrinsic
-from dolfinx_nn._jit.simd import LANES, WIDTH, as_vector, power, vectors
+from dolfinx_nn._jit.internals import (
+    Context,
+    Generator,
+    first_entry,
+    for_range_slice,
+    get_or_insert_function,
+)
+from dolfinx_nn._jit.simd import LANES, WIDTH, Builder, Value, Values, as_vector, power, vectors
 from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic import interpreter
 from dolfinx_nn._symbolic.interpreter import Program
@@ -24,7 +33,24 @@ _MOST_TERMS = 4000
 run = inline(interpreter.run)
 
 
-def unrolled(npoints: int, make: Any, *arguments: Any) -> int:
+@cache
+def packed(make: Callable[..., Program], *arguments: Hashable) -> Program:
+    """The program ``make(*arguments)``, with arrays for tables."""
+    program = make(*arguments)
+    return program._replace(
+        weights=np.array(program.weights, np.float64),
+        factors=np.array(program.factors, np.uint32).reshape(-1, 2),
+        rows=np.array(program.rows, np.int32).reshape(-1, 3),
+        outputs=np.array(program.outputs, np.uint32),
+    )
+
+
+def height(program: Program) -> int:
+    """The number of rows that a program uses."""
+    return 1 + program.ninputs + program.nlinear + len(program.rows)
+
+
+def unrolled(npoints: int, make: Callable[..., Program], *arguments: Hashable) -> int:
     """The address of the code for the program ``make(*arguments)``, or 0 to interpret it."""
     if npoints < WORTHWHILE or len(make(*arguments).weights) > _MOST_TERMS:
         return 0
@@ -41,9 +67,9 @@ def execute(program: Program, code: int, table: Floats, start: int) -> None:
 
 
 @intrinsic
-def _call(_: Any, code: Any, table: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(table)(context, builder, args[1]).data
+def _call(_: object, code: types.Integer, table: types.Array) -> tuple[Any, Generator]:
+    def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
+        data = first_entry(context, builder, table, args[1])
         kind = ir.FunctionType(ir.VoidType(), [data.type])
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), [data])
         return context.get_dummy_value()
@@ -51,62 +77,62 @@ def _call(_: Any, code: Any, table: Any) -> Any:
     return types.none(types.int64, table), generate
 
 
-class _Value:
+class _Emitted:
     """A vector, or a product of two that a sum can still take in with one rounding."""
 
-    def __init__(self, builder: Any, *factors: Any) -> None:
+    def __init__(self, builder: Builder, *factors: Value) -> None:
         self.builder, self.factors, self.kind = builder, factors, factors[0].type
 
-    def emit(self) -> Any:
+    def emit(self) -> Value:
         if len(self.factors) == 2:
             self.factors = (self.builder.fmul(*self.factors),)
         return self.factors[0]
 
-    def vector(self, value: Any) -> Any:
+    def vector(self, value: _Emitted | float) -> Value:
         """Another value or a number, as a vector like this one."""
-        return value.emit() if isinstance(value, _Value) else self.kind([value] * self.kind.count)
+        return value.emit() if isinstance(value, _Emitted) else self.kind([value] * self.kind.count)
 
-    def __mul__(self, other: Any) -> _Value:
-        return _Value(self.builder, self.emit(), self.vector(other))
+    def __mul__(self, other: _Emitted | float) -> _Emitted:
+        return _Emitted(self.builder, self.emit(), self.vector(other))
 
-    def __radd__(self, total: Any) -> _Value:
+    def __radd__(self, total: _Emitted | float) -> _Emitted:
         kind, name = (
             ir.FunctionType(self.kind, [self.kind] * 3),
             f"llvm.fmuladd.v{self.kind.count}f64",
         )
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        function = get_or_insert_function(self.builder.module, kind, name)
         arguments = [*self.factors, self.vector(total)]
-        return _Value(self.builder, self.builder.call(function, arguments))
+        return _Emitted(self.builder, self.builder.call(function, arguments))
 
-    def __add__(self, term: Any) -> _Value:
-        if isinstance(term, _Value):
+    def __add__(self, term: _Emitted | float) -> _Emitted:
+        if isinstance(term, _Emitted):
             return term.__radd__(self)
-        return _Value(self.builder, self.builder.fadd(self.emit(), self.vector(term)))
+        return _Emitted(self.builder, self.builder.fadd(self.emit(), self.vector(term)))
 
-    def __rtruediv__(self, other: float) -> _Value:
-        return _Value(self.builder, self.builder.fdiv(self.vector(other), self.emit()))
+    def __rtruediv__(self, other: float) -> _Emitted:
+        return _Emitted(self.builder, self.builder.fdiv(self.vector(other), self.emit()))
 
-    def __pow__(self, exponent: float) -> _Value:
-        return _Value(self.builder, power(self.builder, self.emit(), self.vector(exponent)))
+    def __pow__(self, exponent: float) -> _Emitted:
+        return _Emitted(self.builder, power(self.builder, self.emit(), self.vector(exponent)))
 
     __rmul__ = __mul__
 
 
 @cache
-def _compile(make: Any, *arguments: Any) -> Any:
+def _compile(make: Callable[..., Program], *arguments: Hashable) -> Any:
     program: Program = make(*arguments)
     given = 1 + program.ninputs + program.nlinear
     # The long recurrences of a high degree leave room for two registers at a time.
     width = 2 * WIDTH if program.nlinear > 32 else WIDTH
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        number = cgutils.intp_t
-        with cgutils.for_range_slice(builder, number(0), number(LANES), number(width)) as (lane, _):
+    def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
+        number = ir.IntType(64)
+        with for_range_slice(builder, number(0), number(LANES), number(width)) as (lane, _):
 
-            def address(row: int) -> Any:
+            def address(row: int) -> Value:
                 return as_vector(builder, args[0], builder.add(lane, number(row * LANES)), width)
 
-            values = [_Value(builder, builder.load(address(k), align=8)) for k in range(1, given)]
+            values = [_Emitted(builder, builder.load(address(k), align=8)) for k in range(1, given)]
             for row, result in zip(program.outputs, interpreter.interpret(program, values)):
                 if row >= given:
                     builder.store(values[0].vector(result), address(row), align=8)

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+import operator
 
 from dolfinx_nn._jit.compile import inline
+from dolfinx_nn._space import Floats
 
 Vector = tuple[float, float, float]
 Matrix = tuple[Vector, Vector, Vector]
 ZERO = (0.0, 0.0, 0.0)
+ONES = (1.0, 1.0, 1.0)
+IDENTITY = ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))
 EPS = 2.0**-52
+product = operator.mul
+"""A product that is rounded on its own. A GPU would otherwise fuse it with a sum."""
 
 
 @inline
-def load(values: Any, start: int, size: int) -> Vector:
+def load(values: Floats, start: int, size: int) -> Vector:
     """Read ``size`` consecutive numbers."""
     return (
         values[start] if size > 0 else 0.0,
@@ -24,7 +29,7 @@ def load(values: Any, start: int, size: int) -> Vector:
 
 
 @inline
-def load_matrix(values: Any, start: int, rows: int, columns: int) -> Matrix:
+def load_matrix(values: Floats, start: int, rows: int, columns: int) -> Matrix:
     """Read a matrix, row by row."""
     return (
         load(values, start, columns),
@@ -34,7 +39,7 @@ def load_matrix(values: Any, start: int, rows: int, columns: int) -> Matrix:
 
 
 @inline
-def store(values: Any, start: int, size: int, v: Vector) -> None:
+def store(values: Floats, start: int, size: int, v: Vector) -> None:
     """Write the first ``size`` entries of a vector."""
     values[start] = v[0]
     if size > 1:
@@ -58,25 +63,35 @@ def subtract(a: Vector, b: Vector) -> Vector:
 @inline
 def scaled(a: Vector, factor: float) -> Vector:
     """``factor * a``."""
-    return a[0] * factor, a[1] * factor, a[2] * factor
+    return product(a[0], factor), product(a[1], factor), product(a[2], factor)
 
 
 @inline
 def dot(a: Vector, b: Vector) -> float:
     """The scalar product."""
-    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+    return product(a[0], b[0]) + product(a[1], b[1]) + product(a[2], b[2])
 
 
 @inline
 def cross(a: Vector, b: Vector) -> Vector:
     """The vector product."""
-    return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
+    return (
+        product(a[1], b[2]) - product(a[2], b[1]),
+        product(a[2], b[0]) - product(a[0], b[2]),
+        product(a[0], b[1]) - product(a[1], b[0]),
+    )
 
 
 @inline
 def norm(a: Vector) -> float:
     """The Euclidean length."""
     return math.sqrt(dot(a, a))
+
+
+@inline
+def unit(a: Vector) -> Vector:
+    """The vector of length 1 in the same direction."""
+    return scaled(a, 1.0 / norm(a))
 
 
 @inline
@@ -133,16 +148,15 @@ def dual(edges: Matrix, count: int) -> Matrix:
     a, b, c = edges
     if count < 2:
         b = (-a[1], a[0], 0.0) if abs(a[2]) <= max(abs(a[0]), abs(a[1])) else (0.0, -a[2], a[1])
-        b = scaled(b, 1.0 / norm(b))
+        b = unit(b)
     if count < 3:
         c = cross(a, b)
-        c = scaled(c, 1.0 / largest(c))
-        c = scaled(c, 1.0 / norm(c))
+        c = unit(scaled(c, 1.0 / largest(c)))
     factor = 1.0 / dot(a, cross(b, c))
     K = scaled(cross(b, c), factor), scaled(cross(c, a), factor), scaled(cross(a, b), factor)
     # For a needle, Cramer's rule errs by its aspect ratio squared. A Newton step mends that.
     return (
-        add(K[0], combine(subtract((1.0, 0.0, 0.0), apply((a, b, c), K[0])), K)),
-        add(K[1], combine(subtract((0.0, 1.0, 0.0), apply((a, b, c), K[1])), K)),
-        add(K[2], combine(subtract((0.0, 0.0, 1.0), apply((a, b, c), K[2])), K)),
+        add(K[0], combine(subtract(IDENTITY[0], apply((a, b, c), K[0])), K)),
+        add(K[1], combine(subtract(IDENTITY[1], apply((a, b, c), K[1])), K)),
+        add(K[2], combine(subtract(IDENTITY[2], apply((a, b, c), K[2])), K)),
     )

@@ -13,7 +13,9 @@ import numpy as np
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline, jit
 from dolfinx_nn._jit.vectors import EPS, ZERO, Matrix, Vector
-from dolfinx_nn._search.tree import STACK, box_distance, build_tree, cell_boxes, next_leaf
+from dolfinx_nn._search.shapes import Shapes
+from dolfinx_nn._search.splitting import build_tree
+from dolfinx_nn._search.tree import Stack, Tree, begin, new_stack, next_leaf
 from dolfinx_nn._space import Floats, Ints
 
 
@@ -30,13 +32,10 @@ def steepen(x: Floats, cells: Ints, slopes: Floats, facets: Ints, L: Floats) -> 
     Raises:
         ValueError: If two parts of the boundary touch without sharing their vertices.
     """
-    extents, centres = cell_boxes(x, facets.astype(np.int32), np.empty((0, 0)))
-    tree = build_tree(extents, centres)
+    tree = build_tree(Shapes(x, np.ascontiguousarray(facets, np.int32), facets.shape[1]))
     pieces = np.argwhere(np.isin(cells, facets))
-    where, stack = np.zeros(3), np.empty(STACK, np.int64)
-    if _steepen(
-        x, cells, slopes, facets, extents, *tree, np.ascontiguousarray(pieces), L, where, stack
-    ):
+    where, stack = np.zeros(3), new_stack()
+    if _steepen(x, cells, slopes, facets, tree, np.ascontiguousarray(pieces), L, where, stack):
         place = tuple(where[: x.shape[1]].tolist())
         raise ValueError(
             f"The mesh has a slit of zero width, or overlaps itself, at {place}. "
@@ -84,13 +83,11 @@ def _steepen(
     cells: Ints,
     slopes: Floats,
     facets: Ints,
-    extents: Floats,
-    boxes: Floats,
-    order: Ints,
+    tree: Tree,
     pieces: Ints,
     L: Floats,
     where: Floats,
-    stack: Ints,
+    stack: Stack,
 ) -> bool:
     gdim = x.shape[1]
     for piece in pieces:
@@ -107,13 +104,10 @@ def _steepen(
         for step in range(gdim):
             reach = max(reach, v.norm(v.subtract(edges[step], shift)))
         width = 16.0 * EPS * (v.largest(origin) + reach)
-        stack[0], top, reach = 1, 1, reach + 1.0 / L[q] + width
+        top, reach = begin(tree, stack, centre, 16.0 * EPS), reach + 1.0 / L[q] + width
         while top > 0:
-            start, stop, top = next_leaf(boxes, len(order), stack, top, centre, reach, 0.0)
-            for facet in order[start:stop]:
-                low, high = v.load(extents[facet], 0, gdim), v.load(extents[facet], gdim, gdim)
-                if box_distance(low, high, centre) > reach:
-                    continue
+            start, stop, top = next_leaf(tree, stack, top, centre, reach, 16.0 * EPS)
+            for facet in tree.order[start:stop]:
                 a, b, c = facets[facet, 0], facets[facet, gdim // 2], facets[facet, gdim - 1]
                 corners = (
                     v.subtract(v.load(x[a], 0, gdim), origin),

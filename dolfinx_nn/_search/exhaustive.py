@@ -1,160 +1,177 @@
-"""The exhaustive search, for points on or beyond the boundary: ask every cell near the point."""
+"""The careful search, for points that the walk left undecided: compare all cells at the point."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from dolfinx_nn._geometry.frames import vertex_edges
+from dolfinx_nn._geometry.approximation import vertex_edges
 from dolfinx_nn._jit import vectors as v
-from dolfinx_nn._jit.compile import device, inline, jit, signed
+from dolfinx_nn._jit.compile import device, expanded, inline, jit, signed
 from dolfinx_nn._jit.vectors import Vector
-from dolfinx_nn._search.closest import closest_affine, closest_bent
-from dolfinx_nn._search.newton import bent_claim, negligible, output
-from dolfinx_nn._search.ownership import DIRECTION, HELD, below_apex, claim, worst_facet
-from dolfinx_nn._search.tables import INSIDE, OUTSIDE, Index, Located, Reference
-from dolfinx_nn._search.tree import allowance, box_distance, cell_box, next_leaf
-from dolfinx_nn._search.walk import in_frame, off_surface
+from dolfinx_nn._search.bent import closest_bent
+from dolfinx_nn._search.cells import Cells, Maps
+from dolfinx_nn._search.closest import Closest, closest_affine
+from dolfinx_nn._search.frames import bend_of, in_frame, neighbour, off_surface
+from dolfinx_nn._search.newton import next_iterate, sensitivity
+from dolfinx_nn._search.ownership import (
+    CLEAR,
+    DIRECTION,
+    HELD,
+    below_apex,
+    claim,
+    margin,
+    normal,
+    worst_facet,
+)
+from dolfinx_nn._search.shapes import Shapes, box_of, node_of, span_of
+from dolfinx_nn._search.tables import INSIDE, NEAR, ON_WALL, OUTSIDE, Query
+from dolfinx_nn._search.tree import Stack, Tree, begin, next_leaf
 from dolfinx_nn._space import Floats, Ints
-from dolfinx_nn._symbolic.interpreter import Program
+
+_TOUCHED = HELD - 1.0
+"""The claim of a cell that does not hold the point, but is within rounding of it."""
 
 
-@device
-def ask(
-    index: Index,
-    reference: Reference,
-    program: Program,
-    values: Any,
-    cell: int,
-    x: Vector,
-    reach: float,
-) -> tuple[float, Vector, int, Vector]:
-    """Relate a point to one cell.
+class Answer(NamedTuple):
+    """A cell, the strength of its claim on a point or ``-inf``, and the point's place in it."""
 
-    Returns:
-        The cell's :func:`claim` on the point or its projection; the closest point in reference
-        coordinates; its face; and the point's offset from it. Beyond ``reach``, the offset may be
-        a lower bound.
-    """
-    gdim, tdim = index.x.shape[1], len(reference.axes)
-    if len(index.bend) and index.bend[cell] > 0.0:
-        X, face, offset = closest_bent(index, reference, program, values, cell, x)
-        change, strength = output(program, values, 0, tdim), -np.inf
-        if v.dot(change, change) < negligible(X[2], reference.apex):
-            goal = v.add(X, change)
-            strength, _ = bent_claim(program, values, reference.planes, goal, gdim, tdim)
-        return strength, X, face, offset
-    X, K, r = in_frame(index.frames[cell], x, gdim)
-    strength = claim(reference.planes, X, K, v.magnitudes(r))[0]
-    if strength >= HELD and tdim == gdim:
-        return strength, X, 0, v.ZERO
-    least, facet = worst_facet(reference.planes, X)
-    inward = v.combine(v.load(reference.planes[facet], 1, 3), K)
-    noise = 8.0 * v.EPS * (1.0 + v.dot(v.combine((1.0, 1.0, 1.0), v.absolute(K)), v.magnitudes(r)))
-    bound = max(-(least + noise) / v.norm(inward), 0.5 * off_surface(X, tdim))
-    if bound > reach:
-        return -np.inf, X, 0, (bound, 0.0, 0.0)
-    edges = vertex_edges(index.x, index.nodes[cell], reference.axes)
-    X, face, offset = closest_affine(reference, edges, v.ZERO, r)
-    return strength, X, face, offset
+    cell: int
+    strength: float
+    X: Vector
 
 
 @inline
-def _preference(index: Index, cell: int, x: Vector) -> float:
-    """A trifle that decides between equal claims, as along a straight boundary, by geometry."""
+def preference(shapes: Shapes, cell: int, x: Vector) -> float:
+    """A geometric tie-breaker for equal claims, as along a straight boundary."""
     inward = v.ZERO
-    for node in index.nodes[cell]:
-        inward = v.add(inward, v.subtract(v.load(index.x[node], 0, index.x.shape[1]), x))
+    for node in range(shapes.nodes.shape[1]):
+        inward = v.add(inward, v.subtract(node_of(shapes, cell, node), x))
     return 1e-9 * v.dot(inward, DIRECTION) / (v.norm(inward) + 1e-300)
 
 
-@inline
-def search(
-    index: Index,
-    reference: Reference,
-    program: Program,
-    values: Any,
-    stack: Ints,
-    x: Vector,
-    rounding: float,
-    reach: float,
-) -> tuple[int, int, Vector, float]:
-    """The state, cell, reference coordinates and score of one point.
+@device
+def _ask_closely(
+    cells: Cells, maps: Maps | None, values: Floats, cell: int, x: Vector, rounding: float
+) -> Answer:
+    """:func:`_ask` by way of the cell's closest point."""
+    frames, (low, high) = cells.frames, box_of(cells.shapes, cell)
+    allowed = rounding * (v.largest(x) + v.largest(v.subtract(high, low)))
+    X, K, r = in_frame(frames, cell, x)
+    for k in range(frames.nfacets + frames.gdim - frames.tdim):
+        axis = (
+            v.combine(normal(frames, k), K)
+            if k < frames.nfacets
+            else K[frames.nfacets + frames.gdim - 1 - k]
+        )
+        least, most = span_of(cells.shapes, cell, axis, True)
+        if abs(v.dot(axis, x) - 0.5 * (least + most)) > 0.5 * (
+            most - least
+        ) + 2.0 * allowed * v.norm(axis):
+            return Answer(cell, -np.inf, X)
+    if maps is not None and bend_of(frames, cell) > 0.0:
+        closest = closest_bent(cells, maps, values, cell, signed(0), x)
+        X, converged = next_iterate(frames, maps.program, values)
+        K, sizes = sensitivity(frames, maps.program, values, x)
+        strength = claim(frames, X, K, sizes) if converged else -np.inf
+    else:
+        edges = vertex_edges(cells.shapes.x, cells.shapes.nodes[cell], cells.faces.axes)
+        closest = closest_affine(frames, cells.faces, edges, Closest(v.ZERO, 0, r), np.inf)
+        strength = claim(frames, X, K, v.add(v.magnitudes(r), v.magnitudes(x)))
+    if not v.norm(closest.offset) <= allowed:
+        return Answer(cell, -np.inf, X)
+    return Answer(cell, max(strength, _TOUCHED), closest.X)
 
-    The strongest claim wins. Without any, the closest cell does, if it is within rounding or
-    ``reach``. The score ranks the results from different meshes by the same rule.
-    """
-    state, owner, X = OUTSIDE, -1, v.ZERO
-    strongest, shortest = -np.inf, np.inf
-    stack[0] = 1
-    top = signed(len(index.order) > 0 and v.dot(x, x) < np.inf)
-    while top > 0:
-        start, stop, top = next_leaf(index.boxes, len(index.order), stack, top, x, reach, rounding)
-        for position in range(start, stop):
-            cell = signed(index.order[position])
-            low, high = cell_box(index.x, index.nodes, index.bulge, cell)
-            allowed = allowance(low, high, x, rounding)
-            if box_distance(low, high, x) > reach + allowed:
-                continue
-            strength, here, face, offset = ask(
-                index, reference, program, values, cell, x, reach + allowed
+
+@expanded
+def _ask(cells: Cells, values: Floats, cell: int, x: Vector, rounding: float) -> Answer:
+    """Relate a point to one cell."""
+    frames, answer = cells.frames, Answer(cell, -np.inf, v.ZERO)
+    if bend_of(frames, cell) == 0.0:
+        X, K, r = in_frame(frames, cell, x)
+        sizes = v.add(v.magnitudes(r), v.magnitudes(x))
+        if off_surface(frames, X) <= rounding * v.largest(x):
+            answer = Answer(cell, claim(frames, X, K, sizes), X)
+        if answer.strength < HELD:
+            blur = (
+                4.0 * rounding * v.largest(sizes) * v.dot(v.combine(v.ONES, v.absolute(K)), v.ONES)
             )
-            distance = v.norm(offset)
-            if not distance <= reach + allowed:
-                continue
-            inside = distance <= allowed
-            strength = strength + _preference(index, cell, x) if inside else -np.inf
-            if strength > strongest or (strength == strongest and distance < shortest):
-                strongest, shortest, owner, X = strength, distance, cell, here
-                # On a surface, face 0 is the closest one to a point above the cell.
-                state = INSIDE if inside else 1 + face
-                reach = min(reach, distance)
-    score = strongest - HELD if strongest >= HELD else -shortest
-    return state, owner, below_apex(X, reference.apex), score
+            if worst_facet(frames, X)[0] < -1e-3 - blur:
+                return answer
+    if answer.strength < HELD:
+        answer = _ask_closely(cells, cells.maps, values, cell, x, rounding)
+    return Answer(cell, answer.strength + preference(cells.shapes, cell, x), answer.X)
 
 
 @inline
-def settle_point(
-    p: int,
-    values: Floats,
-    stack: Ints,
-    index: Index,
-    reference: Reference,
-    program: Program,
-    points: Floats,
-    rounding: float,
-    reach: float,
-    found: Located,
-) -> float:
-    """Search for a point, if the quick search left it ``OUTSIDE``, and return its score."""
-    if found.states[p] != OUTSIDE:
-        return np.inf
-    x = v.load(points[p], 0, points.shape[1])
-    found.states[p], found.cells[p], X, score = search(
-        index, reference, program, values, stack, x, rounding, reach
-    )
-    v.store(found.X[p], 0, found.X.shape[1], X)
-    return score
+def _record(cells: Cells, query: Query, p: int, best: Answer) -> None:
+    found = best.strength > -np.inf
+    query.states[p], query.cells[p] = (INSIDE, best.cell) if found else (OUTSIDE, -1)
+    v.store(query.X[p], 0, cells.frames.tdim, below_apex(cells.frames, best.X))
+    if len(query.scores):
+        query.scores[p] = best.strength - 2.0 * _TOUCHED
+
+
+@expanded
+def compare_around(
+    cells: Cells, contacts: Ints, query: Query, p: int, values: Floats, queue: Ints
+) -> None:
+    """Decide a point that is ``ON_WALL`` or ``NEAR``, by the cells that facets connect there.
+
+    It is left ``OUTSIDE`` where ``contacts`` says that others may hold it too.
+    """
+    frames, x = cells.frames, v.load(query.points[p], 0, cells.frames.gdim)
+    if query.states[p] == ON_WALL and not (contacts[query.cells[p]] or len(query.scores)):
+        query.states[p] = INSIDE
+        return
+    best, queue[0], done, end = Answer(-1, -np.inf, v.ZERO), query.cells[p], 0, 1
+    while done < end:
+        answer, done = _ask(cells, values, queue[done], x, query.rounding), done + 1
+        if not answer.strength > -np.inf:
+            continue
+        if contacts[answer.cell] or end + frames.nfacets > len(queue):
+            query.states[p] = OUTSIDE
+            return
+        best = answer if answer.strength > best.strength else best
+        K = v.absolute(in_frame(frames, answer.cell, x)[1])
+        blur = CLEAR + 8.0 * query.rounding * v.largest(x) * v.dot(v.combine(v.ONES, K), v.ONES)
+        for facet in range(frames.nfacets):
+            ahead = neighbour(frames, answer.cell, facet)
+            if (margin(frames, facet, answer.X) <= blur) & (ahead >= 0):
+                queue[end], new = ahead, True
+                for i in range(end):
+                    new &= queue[i] != ahead
+                end += new
+    _record(cells, query, p, best)
+
+
+@expanded
+def compare_all(
+    cells: Cells, tree: Tree, query: Query, p: int, values: Floats, stack: Stack
+) -> None:
+    """Decide a point by all cells within rounding of it. The strongest claim wins."""
+    x, best = v.load(query.points[p], 0, cells.frames.gdim), Answer(-1, -np.inf, v.ZERO)
+    top = begin(tree, stack, x, query.rounding)
+    while top > 0 and best.strength < 1.5:
+        start, stop, top = next_leaf(tree, stack, top, x, 0.0, query.rounding)
+        for position in range(start, stop):
+            answer = _ask(cells, values, signed(tree.order[position]), x, query.rounding)
+            best = answer if answer.strength > best.strength else best
+    _record(cells, query, p, best)
 
 
 @jit
-def settle(
-    index: Index,
-    reference: Reference,
-    program: Program,
-    points: Floats,
-    rounding: float,
-    reach: float,
-    found: Located,
-    scores: Floats,
-    values: Floats,
-    stack: Ints,
-) -> None:
-    """:func:`settle_point` for all points. ``scores`` may be empty."""
-    for p in range(len(points)):
-        score = settle_point(
-            p, values, stack, index, reference, program, points, rounding, reach, found
-        )
-        if len(scores):
-            scores[p] = score
+def settle_near(cells: Cells, contacts: Ints, query: Query, values: Floats, queue: Ints) -> None:
+    """:func:`compare_around` for all points that need it."""
+    for p in range(len(query.points)):
+        if query.states[p] == NEAR or query.states[p] == ON_WALL:
+            compare_around(cells, contacts, query, p, values, queue)
+
+
+@jit
+def settle_outside(cells: Cells, tree: Tree, query: Query, values: Floats, stack: Stack) -> None:
+    """:func:`compare_all` for all points that are still ``OUTSIDE``."""
+    for p in range(len(query.points)):
+        if query.states[p] == OUTSIDE:
+            compare_all(cells, tree, query, p, values, stack)

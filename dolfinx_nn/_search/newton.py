@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import device, inline, jit, unsigned
-from dolfinx_nn._jit.simd import LANES, carve, prefetch, prefetch_run
-from dolfinx_nn._jit.tiles import fetch
-from dolfinx_nn._jit.unrolled import execute, run
+from dolfinx_nn._jit.simd import LANES, prefetch_run, split_workspace
+from dolfinx_nn._jit.tiles import load_lanes
+from dolfinx_nn._jit.unrolled import execute
 from dolfinx_nn._jit.vectors import EPS, Matrix, Vector
-from dolfinx_nn._search.ownership import CLEAR, below_apex, claim
-from dolfinx_nn._search.tables import INSIDE, OUTSIDE, UNSURE, Index, Located, Reference
-from dolfinx_nn._search.walk import in_frame, neighbour, worst_plane
+from dolfinx_nn._search.cells import Maps
+from dolfinx_nn._search.frames import Constants, Frames, in_frame, neighbour, specialised
+from dolfinx_nn._search.ownership import CLEAR, below_apex, worst_after_nudge, worst_facet
+from dolfinx_nn._search.tables import INSIDE, OUTSIDE, UNSURE, Query
+from dolfinx_nn._search.walk import LONG, stopped, walk_point
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._symbolic.interpreter import Program
 
@@ -23,27 +21,16 @@ CROSSINGS = 32
 
 
 @inline
-def negligible(height: float, apex: bool) -> float:
+def negligible(frames: Frames, height: float) -> float:
     """The squared length of a step after which the next would be lost in rounding.
 
     A pyramid's map bends ever more sharply as the third coordinate, ``height``, nears 1.
     """
-    return 1e-16 * abs(1.0 - height) + 16.0 * EPS * EPS if apex else 1e-16
+    return 1e-16 * abs(1.0 - height) + 16.0 * EPS * EPS if frames.apex else 1e-16
 
 
 @inline
-def enter(index: Index, values: Any, cell: int, x: Vector, gdim: int, tdim: int) -> None:
-    """Fill in the inputs of the Newton program for one point, all but its reference coordinates."""
-    row = index.maps[unsigned(cell)]
-    offset = v.subtract(x, v.load(index.frames[unsigned(cell)], gdim * gdim, gdim))
-    v.store(values, 1 + tdim, gdim, v.scaled(offset, row[0]))
-    for i in range(len(row)):
-        values[unsigned(1 + tdim + gdim + i)] = row[i]
-
-
-@inline
-def output(program: Program, values: Any, start: int, size: int) -> Vector:
-    """Consecutive outputs of a program."""
+def _output(program: Program, values: Floats, start: int, size: int) -> Vector:
     rows = program.outputs
     return (
         values[rows[start]],
@@ -52,166 +39,167 @@ def output(program: Program, values: Any, start: int, size: int) -> Vector:
     )
 
 
-@device
-def linearise(program: Program, values: Any, X: Vector, tdim: int) -> None:
-    """Run the Newton program at one reference point."""
-    v.store(values, 1, tdim, X)
-    run(program, values, 0, len(program.rows))
-
-
 @inline
-def iterate(program: Program, values: Any, X: Vector, tdim: int, apex: bool) -> Vector:
-    """Newton's method for one point. Its last step is left in ``values``, and not taken."""
-    for iteration in range(ITERATIONS + 1):
-        linearise(program, values, X, tdim)
-        change = output(program, values, 0, tdim)
-        if iteration == ITERATIONS or v.dot(change, change) < negligible(X[2], apex):
-            break
-        X = below_apex(v.add(X, change), apex)
-    return X
-
-
-@inline
-def _output_matrix(program: Program, values: Any, start: int, rows: int, columns: int) -> Matrix:
+def _output_matrix(program: Program, values: Floats, start: int, rows: int, columns: int) -> Matrix:
     return (
-        output(program, values, start, columns),
-        output(program, values, start + columns, columns) if rows > 1 else v.ZERO,
-        output(program, values, start + 2 * columns, columns) if rows > 2 else v.ZERO,
+        _output(program, values, start, columns),
+        _output(program, values, start + columns, columns) if rows > 1 else v.ZERO,
+        _output(program, values, start + 2 * columns, columns) if rows > 2 else v.ZERO,
     )
 
 
 @inline
-def jacobian(program: Program, values: Any, gdim: int, tdim: int) -> Matrix:
-    """The Jacobian of the scaled map, after a run of the Newton program."""
-    return _output_matrix(program, values, tdim + gdim, gdim, tdim)
+def target_offset(frames: Frames, program: Program, values: Floats) -> Vector:
+    """After a run of the Newton program: the target, minus the image of the reference point."""
+    return _output(program, values, frames.tdim, frames.gdim)
 
 
 @inline
-def bent_claim(
-    program: Program, values: Any, planes: Floats, X: Vector, gdim: int, tdim: int
-) -> tuple[float, int]:
-    """:func:`claim`, where the Newton program has converged to ``X``."""
-    least, facet = worst_plane(planes, X, tdim)
-    if least > CLEAR:
-        return 2.0, facet
+def tangents(frames: Frames, program: Program, values: Floats) -> Matrix:
+    """Likewise: the images of the reference axes under the scaled map."""
+    gdim, tdim = frames.gdim, frames.tdim
+    return v.transposed(_output_matrix(program, values, tdim + gdim, gdim, tdim))
+
+
+@inline
+def next_iterate(frames: Frames, program: Program, values: Floats) -> tuple[Vector, bool]:
+    """Likewise: the reference point after the step, and whether that was the last one needed."""
+    change, X = _output(program, values, 0, frames.tdim), v.load(values, 1, frames.tdim)
+    return v.add(X, change), v.dot(change, change) < negligible(frames, X[2])
+
+
+@inline
+def sensitivity(
+    frames: Frames, program: Program, values: Floats, x: Vector
+) -> tuple[Matrix, Vector]:
+    """Likewise: the arguments ``K`` and ``sizes`` of :func:`claim`."""
+    gdim, tdim = frames.gdim, frames.tdim
     K = _output_matrix(program, values, tdim + gdim + gdim * tdim, tdim, gdim)
-    sizes = v.apply(v.absolute(jacobian(program, values, gdim, tdim)), (2.0, 2.0, 2.0))
-    return claim(planes, X, K, sizes)
+    sizes = v.combine((2.0, 2.0, 2.0), v.absolute(tangents(frames, program, values)))
+    return K, v.add(sizes, v.scaled(v.magnitudes(x), values[1 + tdim + gdim]))
+
+
+@device
+def _jump(frames: Frames, cell: int, X: Vector, x: Vector) -> tuple[int, Vector]:
+    """The cell in which to go on from far beyond another, and a start in it.
+
+    Thin layers bend alike. So the place of ``X`` in this cell's frame lies in the right one's.
+    """
+    here, K, _ = in_frame(frames, cell, x)
+    place = v.add(x, v.combine(v.subtract(X, here), v.dual(K, frames.gdim)))
+    return walk_point(frames, place, cell, LONG, 1.0)[1:]
 
 
 @inline
-def conclude(
-    index: Index,
-    links: Ints,
-    reference: Reference,
-    program: Program,
-    values: Any,
-    x: Vector,
-    cell: int,
-    rounding: float,
-    gdim: int,
-    tdim: int,
+def judge(
+    frames: Frames, program: Program, values: Floats, x: Vector, cell: int, rounding: float
 ) -> tuple[int, int, Vector]:
     """After the last iteration: the point's state, its cell or the next to try, and its place."""
-    change, X = output(program, values, 0, tdim), v.load(values, 1, tdim)
-    converged = v.dot(change, change) < negligible(X[2], reference.apex)
-    X = v.add(X, change)
-    strength, facet = bent_claim(program, values, reference.planes, X, gdim, tdim)
-    if strength <= 0.0:
-        ahead = neighbour(links, cell, facet, gdim)
-        if ahead < 0:
-            return OUTSIDE, cell, X
-        X = in_frame(index.frames[ahead], x, gdim)[0]
-        return UNSURE, ahead, below_apex(X, reference.apex)
-    if tdim < gdim:
-        along = v.apply(jacobian(program, values, gdim, tdim), change)
-        distance = v.norm(v.subtract(output(program, values, tdim, gdim), along))
-        converged &= distance <= rounding * v.largest(x) * index.maps[cell, 0]
-    return INSIDE if converged else OUTSIDE, cell, below_apex(X, reference.apex)
+    X, converged = next_iterate(frames, program, values)
+    (least, facet), ties = worst_facet(frames, X), 0
+    if abs(least) <= CLEAR:
+        K, sizes = sensitivity(frames, program, values, x)
+        least, facet, ties = worst_after_nudge(frames, X, K, sizes)
+    if frames.tdim < frames.gdim and least > -CLEAR:
+        change = _output(program, values, 0, frames.tdim)
+        along = v.combine(change, tangents(frames, program, values))
+        above = v.subtract(target_offset(frames, program, values), along)
+        allowed = rounding * v.largest(x) * values[1 + frames.tdim + frames.gdim]
+        converged &= v.dot(above, above) <= allowed * allowed
+    if least > 0.0:
+        return INSIDE if converged else OUTSIDE, cell, below_apex(frames, X)
+    ahead = neighbour(frames, cell, facet)
+    if least < -1.0 and converged:
+        target, start = _jump(frames, cell, X, x)
+        if target != cell:
+            return UNSURE, target, start
+    if ahead < 0:
+        return stopped(least, ties) if converged else OUTSIDE, cell, below_apex(frames, X)
+    return UNSURE, ahead, below_apex(frames, in_frame(frames, ahead, x)[0])
 
 
 @inline
-def _advance(program: Program, table: Floats, tdim: int, apex: bool) -> bool:
+def _advance(frames: Frames, program: Program, table: Floats) -> bool:
     """Step in the lanes that have not converged, if any. So no lane's result depends on another."""
-    sizes, heights, busy = table[-1], table[3], 0
+    excess, heights, busy = table[-1], table[3], 0
     for lane in range(LANES):
-        sizes[lane] = -negligible(heights[lane], apex)
-    for axis in range(tdim):
+        excess[lane] = -negligible(frames, heights[lane])
+    for axis in range(frames.tdim):
         change = table[program.outputs[axis]]
         for lane in range(LANES):
-            sizes[lane] += change[lane] * change[lane]
-    for axis in range(tdim):
+            excess[lane] += change[lane] * change[lane]
+    for axis in range(frames.tdim):
         change, X = table[program.outputs[axis]], table[1 + axis]
         for lane in range(LANES):
-            X[lane] += change[lane] if sizes[lane] >= 0.0 else 0.0
+            X[lane] += change[lane] if excess[lane] >= 0.0 else 0.0
     for lane in range(LANES):
-        busy += sizes[lane] >= 0.0
-    for lane in range(LANES if apex else 0):
-        heights[lane] = below_apex((table[1, lane], table[2, lane], heights[lane]), True)[2]
+        busy += excess[lane] >= 0.0
+    for lane in range(LANES if frames.apex else 0):
+        heights[lane] = below_apex(frames, (table[1, lane], table[2, lane], heights[lane]))[2]
     return busy > 0
+
+
+@inline
+def _load_inputs(
+    frames: Frames, maps: Maps, query: Query, table: Floats, ids: Ints, owners: Ints
+) -> None:
+    """Give each lane its start, its cell's map, and its target, moved and scaled like that."""
+    gdim, tdim, width = frames.gdim, frames.tdim, maps.rows.shape[1]
+    load_lanes(table, 1, tdim, query.X, ids, tdim, 0)
+    load_lanes(table, 1 + tdim, gdim, query.points, ids, gdim, 0)
+    load_lanes(table, 1 + tdim + gdim, width, maps.rows, owners, width, 0)
+    load_lanes(table, len(table) - 3, gdim, maps.origins, owners, gdim, 0)
+    for axis in range(gdim):
+        target, origin, scale = table[1 + tdim + axis], table[axis - 3], table[1 + tdim + gdim]
+        for lane in range(LANES):
+            target[lane] = (target[lane] - origin[lane]) * scale[lane]
 
 
 @jit
 def invert(
-    index: Index,
-    reference: Reference,
-    program: Program,
+    general: Frames,
+    known: Constants,
+    maps: Maps,
     code: int,
-    kind: Any,
-    points: Floats,
-    rounding: float,
-    found: Located,
+    query: Query,
     scratch: Floats,
     queue: Ints,
 ) -> int:
-    """Decide the ``UNSURE`` points, and count those that are left ``OUTSIDE``.
+    """Decide the ``UNSURE`` points, and count all that are not ``INSIDE``.
 
-    ``kind`` is a pair of tuples of length ``gdim`` and ``tdim``. ``scratch`` has three rows more
-    than the program needs, and ``queue`` has room for all points.
+    ``scratch`` has three rows more than the program needs, and ``queue`` has room for all points.
     """
-    cells, X, states = found
-    gdim, tdim, width = len(kind[0]), len(kind[1]), index.maps.shape[1]
-    table, ids, owners = carve(scratch)
-    links, apex = index.frames.view(np.int32), reference.apex and tdim == 3
-    active = inside = 0
-    for p in range(len(points)):
-        queue[active] = p
+    frames, cells, states = specialised(general, known), query.cells, query.states
+    table, ids, owners = split_workspace(scratch)
+    active, left, width = 0, 0, maps.rows.shape[1]
+    for p in range(len(states)):
+        queue[unsigned(active)] = p
         active += states[p] == UNSURE
-        inside += states[p] == INSIDE
+        left += states[p] != INSIDE
     for _ in range(CROSSINGS):
         waiting, active = active, 0
         for first in range(0, waiting, LANES):
             for lane in range(LANES):
-                ids[lane] = queue[min(first + lane, waiting - 1)]
-                owners[lane] = cells[ids[lane]]
-                later = cells[queue[min(first + lane + LANES, waiting - 1)]]
-                prefetch(index.frames, later * index.frames.shape[1] + gdim * gdim)
-                prefetch_run(index.maps, later * width, width)
-            fetch(table, 1, tdim, X, ids, tdim, 0)
-            fetch(table, 1 + tdim, gdim, points, ids, gdim, 0)
-            fetch(table, 1 + tdim + gdim, width, index.maps, owners, width, 0)
-            fetch(table, len(table) - 3, gdim, index.frames, owners, 2 << gdim, gdim * gdim)
-            for axis in range(gdim):
-                target, origin, scale = (
-                    table[1 + tdim + axis],
-                    table[axis - 3],
-                    table[1 + tdim + gdim],
-                )
-                for lane in range(LANES):
-                    target[lane] = (target[lane] - origin[lane]) * scale[lane]
+                ids[lane] = p = queue[unsigned(min(first + lane, waiting - 1))]
+                owners[lane] = cells[p]
+                later = cells[queue[unsigned(min(first + lane + LANES, waiting - 1))]]
+                prefetch_run(maps.origins, later * frames.gdim, 1)
+                prefetch_run(maps.rows, later * width, width)
+            _load_inputs(frames, maps, query, table, ids, owners)
             for iteration in range(ITERATIONS + 1):
-                execute(program, code, table, 0)
-                if iteration == ITERATIONS or not _advance(program, table, tdim, apex):
+                execute(maps.program, code, table, 0)
+                if iteration == ITERATIONS or not _advance(frames, maps.program, table):
                     break
             for lane in range(min(LANES, waiting - first)):
-                p, values = ids[lane], table[:, lane]
-                x = v.load(points[p], 0, gdim)
-                state, cells[p], here = conclude(
-                    index, links, reference, program, values, x, owners[lane], rounding, gdim, tdim
+                p, values = unsigned(ids[lane]), table[:, lane]
+                x = v.load(query.points[p], 0, frames.gdim)
+                state, cells[p], X = judge(
+                    frames, maps.program, values, x, owners[lane], query.rounding
                 )
-                v.store(X[p], 0, tdim, here)
-                states[p] = INSIDE if state == INSIDE else OUTSIDE
-                inside += state == INSIDE
-                queue[active] = p
+                v.store(query.X[p], 0, frames.tdim, X)
+                states[p], queue[unsigned(active)] = state, p
                 active += state == UNSURE
-    return len(points) - inside
+                left -= state == INSIDE
+    for p in queue[:active]:
+        states[p] = OUTSIDE
+    return left

@@ -1,217 +1,166 @@
-"""The quick search: start at a cell from a grid, and walk towards the point through facets.
+"""The quick search: start at a cell near the point, and walk towards it through facets.
 
-It accepts only a cell that owns the point. What it cannot decide is left ``OUTSIDE``, for the
-exhaustive search, so neither seeds nor neighbours can make a result wrong.
+It accepts only a cell that owns the point, and leaves all else to the later stages. So neither
+seeds nor neighbours can make a result wrong.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline, jit, signed, unsigned
 from dolfinx_nn._jit.simd import prefetch
-from dolfinx_nn._jit.vectors import Matrix, Vector
-from dolfinx_nn._search.ownership import CLEAR, below_apex, claim
-from dolfinx_nn._search.tables import INSIDE, MOVING, OUTSIDE
-from dolfinx_nn._space import Floats, Ints
+from dolfinx_nn._jit.vectors import Vector
+from dolfinx_nn._search.frames import (
+    Constants,
+    Frames,
+    bend_of,
+    in_frame,
+    neighbour,
+    off_surface,
+    prefetch_frame,
+    specialised,
+)
+from dolfinx_nn._search.grid import Grids, bin_of, nested
+from dolfinx_nn._search.ownership import CLEAR, below_apex, worst_after_nudge, worst_facet
+from dolfinx_nn._search.tables import INSIDE, MOVING, NEAR, ON_WALL, OUTSIDE, UNSURE, Query
+from dolfinx_nn._space import Ints
 
 BLOCK = 256
-STEPS = 400
+SHORT, LONG = 32, 256
+"""The most steps from a seed of the grids, which cost about as much as the tree; and after that."""
+_FROM_ROOT = -2
+"""The seed that stands for the outermost grid."""
 
 
 @inline
-def bin_of(grid: Floats, x: Vector, gdim: int) -> int:
-    """The bin of one grid that is closest to a point. Even NaN gets a valid one."""
-    position = 0.0
-    for axis in range(gdim):
-        t, last = (x[axis] - grid[axis]) * grid[3 + axis], grid[6 + axis] - 1.0
-        t = t if t > 0.0 else 0.0
-        position = position * grid[6 + axis] + signed(t if t < last else last)
-    return signed(position + grid[9])
+def _choose(condition: bool, first: int, second: int) -> int:
+    """``first if condition else second``, as arithmetic, which cannot be mispredicted."""
+    return second + condition * (first - second)
 
 
 @inline
-def in_frame(frame: Floats, x: Vector, gdim: int) -> tuple[Vector, Matrix, Vector]:
-    """A point's coordinates in a frame, the frame's matrix, and the offset from its origin."""
-    K = v.load_matrix(frame, 0, gdim, gdim)
-    r = v.subtract(x, v.load(frame, gdim * gdim, gdim))
-    if gdim == 1:
-        return (K[0][0] * r[0], 0.0, 0.0), K, r
-    if gdim == 2:
-        return (K[0][0] * r[0] + K[0][1] * r[1], K[1][0] * r[0] + K[1][1] * r[1], 0.0), K, r
-    return v.apply(K, r), K, r
-
-
-@inline
-def off_surface(X: Vector, tdim: int) -> float:
-    """The distance from a flat cell's plane or line, from the coordinates in its frame."""
-    return v.norm((0.0, X[1] if tdim < 2 else 0.0, X[2] if tdim < 3 else 0.0))
-
-
-@inline
-def neighbour(links: Ints, cell: int, facet: int, gdim: int) -> int:
-    """The cell across a facet, or -1."""
-    return links[unsigned(cell), unsigned(2 * gdim * (gdim + 1) + facet)]
-
-
-@inline
-def _worst_barycentric(X: Vector, gdim: int) -> tuple[float, int]:
-    """:func:`worst_facet` for a simplex, unrolled."""
-    least, worst = 1.0, 0
-    for axis in range(gdim):
-        least -= X[axis]
-    for axis in range(gdim):
-        worst = axis + 1 if X[axis] < least else worst
-        least = X[axis] if X[axis] < least else least
-    return least, worst
-
-
-@inline
-def worst_plane(planes: Floats, X: Vector, tdim: int) -> tuple[float, int]:
-    """:func:`worst_facet`, unrolled. It hides the facet in the margin's last bits, to sort both."""
-    least = np.inf
-    for turn in range(2 * tdim):
-        facet = min(turn, len(planes) - 1)
-        here = planes[unsigned(facet), 0]
-        for axis in range(tdim):
-            here += planes[unsigned(facet), 1 + axis] * X[axis]
-        here = signed(np.float64(here).view(np.int64) & -8 | facet).view(np.float64)
-        least = here if here < least else least
-    return least, signed(np.float64(least).view(np.int64) & 7)
+def stopped(least: float, ties: int) -> int:
+    """The state of a point beyond a facet without a neighbour, from :func:`worst_after_nudge`."""
+    if ties == 1 and least > -1e-100:
+        return ON_WALL
+    return NEAR if least > -0.01 else OUTSIDE
 
 
 @inline
 def step(
-    frames: Floats,
-    links: Ints,
-    bend: Floats,
-    planes: Floats,
-    x: Vector,
-    cell: int,
-    taken: int,
-    rounding: float,
-    gdim: int,
-    tdim: int,
-    plain: bool,
+    frames: Frames, x: Vector, cell: int, taken: int, rounding: float
 ) -> tuple[int, int, Vector]:
-    """Test one cell.
-
-    Args:
-        frames: The cells' frames.
-        links: The same table, viewed as int32.
-        bend: How bent each cell is.
-        planes: The reference cell.
-        x: The point.
-        cell: The cell to test.
-        taken: Steps so far.
-        rounding: The point's relative uncertainty.
-        gdim: Number of coordinates.
-        tdim: Dimension of the cells.
-        plain: Whether all cells are affine simplices of dimension ``gdim``.
+    """Test one cell, after ``taken`` others.
 
     Returns:
         The point's state, the cell that it is in or moves to, and its coordinates in the frame.
     """
-    X, K, r = in_frame(frames[unsigned(cell)], x, gdim)
-    least, facet = _worst_barycentric(X, gdim) if plain else worst_plane(planes, X, tdim)
-    bent = 0.0 if plain or len(bend) == 0 else bend[unsigned(cell)]
-    if bent > 0.0:
+    X, K, r = in_frame(frames, cell, x)
+    least, facet = worst_facet(frames, X)
+    bend, ties = bend_of(frames, cell), 0
+    if bend > 0.0:
         # Frames of bent cells overlap and leave gaps. A growing slack ends a walk to and fro.
-        ahead = neighbour(links, cell, facet, gdim)
-        done = least > min(0.25 - bent, 0.0) - 0.02 * taken
-        moving = (not done) & (ahead >= 0)
-        lost = (not done) & (not least > -4.0 * bent - CLEAR)
-        # MOVING, UNSURE and OUTSIDE are consecutive, and arithmetic cannot be mispredicted.
-        return MOVING + (not moving) * (1 + lost), cell + moving * (ahead - cell), X
+        ahead, beyond = neighbour(frames, cell, facet), not least > -0.02 * taken - CLEAR
+        if beyond & (ahead < 0):
+            return UNSURE if least > -4.0 * bend - 0.01 else OUTSIDE, cell, X
+        return _choose(beyond, MOVING, UNSURE), _choose(beyond, ahead, cell), X
     if abs(least) <= CLEAR:
-        least, facet = claim(planes, X, K, v.magnitudes(r))
-    ahead = neighbour(links, cell, facet, gdim)
-    done = least > 0.0
-    state = INSIDE if done else (OUTSIDE if ahead < 0 else MOVING)
-    if not plain and tdim < gdim:
-        above = abs(X[gdim - 1]) + (abs(X[1]) if tdim + 1 < gdim else 0.0)
-        state |= OUTSIDE * (done & (not above <= rounding * v.largest(x)))
-    return state, ahead if state == MOVING else cell, X
+        sizes = v.add(v.magnitudes(r), v.magnitudes(x))
+        least, facet, ties = worst_after_nudge(frames, X, K, sizes)
+    ahead, beyond = neighbour(frames, cell, facet), not least > 0.0
+    if frames.tdim < frames.gdim:
+        # At a crease, the nudged point may be above two cells, or above none.
+        above = not off_surface(frames, X) <= rounding * v.largest(x)
+        if (above & (least > min(0.8 - 0.1 * taken, 0.0))) | ((ties > 0) & (least > -CLEAR)):
+            return OUTSIDE if ties == 0 else NEAR, cell, X
+    if beyond & (ahead < 0):
+        return stopped(least, ties), cell, X
+    return _choose(beyond, MOVING, INSIDE), _choose(beyond, ahead, cell), X
+
+
+@inline
+def walk_point(
+    frames: Frames, x: Vector, cell: int, steps: int, rounding: float
+) -> tuple[int, int, Vector]:
+    """:func:`step` until one point stops. It is still ``MOVING`` if the steps run out."""
+    state, X = MOVING, v.ZERO
+    for taken in range(steps):
+        state, ahead, X = step(frames, x, cell, taken, rounding)
+        cell = signed(ahead)
+        if state != MOVING:
+            break
+    return state, cell, below_apex(frames, X)
+
+
+@inline
+def seed_point(grids: Grids, x: Vector, gdim: int) -> int:
+    """The cell from which one point starts, or -1."""
+    seed = _FROM_ROOT if len(grids.seeds) else -1
+    while seed < -1:
+        seed = grids.seeds[bin_of(grids.grids[nested(seed)], x, gdim)]
+    return seed
+
+
+@inline
+def _seed_block(grids: Grids, points: np.ndarray, cells: Ints, gdim: int, queue: Ints) -> None:
+    """:func:`seed_point` for a block, one level of grids at a time."""
+    active = len(points)
+    for i in range(active):
+        queue[unsigned(i)], cells[unsigned(i)] = i, _FROM_ROOT
+    while active:
+        for i in range(active):
+            p = queue[unsigned(i)]
+            grid = grids.grids[unsigned(nested(cells[p]))]
+            cells[p] = bin_of(grid, v.load(points[p], 0, gdim), gdim)
+            prefetch(grids.seeds, cells[p])
+        waiting, active = active, 0
+        for i in range(waiting):
+            p = queue[unsigned(i)]
+            cells[p] = seed = grids.seeds[unsigned(cells[p])]
+            queue[unsigned(active)] = p
+            active += seed < -1
 
 
 @jit
-def walk(
-    frames: Floats,
-    bend: Floats,
-    grids: Floats,
-    seeds: Ints,
-    planes: Floats,
-    apex: bool,
-    kind: Any,
-    points: Floats,
-    rounding: float,
-    steps: int,
-    cells: Ints,
-    X: Floats,
-    states: Ints,
-    queue: Ints,
-) -> int:
-    """Locate points, a block at a time, and count those that are not ``INSIDE``.
+def walk(general: Frames, known: Constants, grids: Grids, query: Query, queue: Ints) -> int:
+    """Walk all points from the grids' seeds; or, without grids, go on with those ``MOVING``.
 
-    All points of a block take one step before any takes the next. That hides the wait for memory
-    and needs no branch on the outcome. Without ``grids``, the walks start at ``cells``.
+    All points of a block take one step before any takes the next. That hides the wait for memory.
+    A point is queued always, and counted only if it goes on, which needs no branch.
 
-    ``kind`` holds tuples of length ``gdim``, ``tdim`` and ``plain``, which makes those constants of
-    the compiled code. ``queue`` has room for a block.
+    Returns:
+        The number of points that set out, or had no seed, and are not ``INSIDE``.
     """
-    gdim, tdim, plain = len(kind[0]), len(kind[1]), len(kind[2]) > 0
-    links = frames.view(np.int32)
-    width = 2 << gdim
-    inside = 0
-    for start in range(0, len(points), BLOCK):
-        count = min(BLOCK, len(points) - start)
-        x, own = points[start:], cells[start:]
-        own_X, own_states = X[start:], states[start:]
-        for i in range(count):
-            queue[unsigned(i)] = i
-            own_states[unsigned(i)] = OUTSIDE
-        active = count if len(grids) else 0
-        for i in range(active):
-            own[unsigned(i)] = -2
-        while active:
-            for i in range(active):
-                p = queue[unsigned(i)]
-                own[p] = bin_of(grids[unsigned(-2 - own[p])], v.load(x[p], 0, gdim), gdim)
-                prefetch(seeds, own[p])
-            waiting, active = active, 0
-            for i in range(waiting):
-                p = queue[unsigned(i)]
-                own[p] = seed = seeds[unsigned(own[p])]
-                queue[unsigned(active)] = p
-                active += seed < -1
-        for i in range(count):
+    frames, fresh, left = specialised(general, known), len(grids.seeds) > 0, 0
+    for start in range(0, len(query.points), BLOCK):
+        points, cells = query.points[start : start + BLOCK], query.cells[start:]
+        places, states = query.X[start:], query.states[start:]
+        if fresh:
+            _seed_block(grids, points, cells, frames.gdim, queue)
+            for i in range(len(points)):
+                states[unsigned(i)] = MOVING if cells[unsigned(i)] >= 0 else OUTSIDE
+        active = 0
+        for i in range(len(points)):
             queue[unsigned(active)] = i
-            active += own[unsigned(i)] >= 0
-            for line in range(0, width, 8):
-                prefetch(frames, own[unsigned(i)] * width + line)
-            if not plain:
-                prefetch(bend, own[unsigned(i)])
-        for taken in range(steps):
+            active += states[unsigned(i)] == MOVING
+            prefetch_frame(frames, cells[unsigned(i)])
+        left += len(points) if fresh else active
+        for taken in range(SHORT if fresh else LONG):
             waiting, active = active, 0
             for i in range(waiting):
                 p = queue[unsigned(i)]
-                point = v.load(x[p], 0, gdim)
-                state, cell, here = step(
-                    frames, links, bend, planes, point, own[p], taken, rounding, gdim, tdim, plain
-                )
-                v.store(own_X[p], 0, tdim, here if plain else below_apex(here, apex and tdim == 3))
-                own[p] = cell
-                own_states[p] = OUTSIDE if state == MOVING else state
-                for line in range(0, width, 8):
-                    prefetch(frames, cell * width + line)
-                if not plain:
-                    prefetch(bend, cell)
+                x = v.load(points[p], 0, frames.gdim)
+                state, cell, X = step(frames, x, cells[p], taken, query.rounding)
+                v.store(places[p], 0, frames.tdim, below_apex(frames, X))
+                cells[p], states[p] = cell, state
+                prefetch_frame(frames, cell)
                 queue[unsigned(active)] = p
                 active += state == MOVING
-                inside += state == INSIDE
+                left -= state == INSIDE
             if active == 0:
                 break
-    return len(points) - inside
+        for i in range(active):
+            states[queue[i]] = OUTSIDE
+    return left

@@ -1,6 +1,7 @@
 """Checks of the CUDA kernels without a GPU. Run as a script: ``simulate`` or ``ptx``."""
 
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numba
@@ -9,7 +10,7 @@ import torch
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
-from dolfinx_nn._evaluate import backend, cuda, search
+from dolfinx_nn._evaluate import backend, cuda, cuda_launch, search
 from support import elements, fields, meshes, oracle
 from support.fields import distance
 
@@ -17,8 +18,9 @@ from support.fields import distance
 def pretend():
     """Send the CPU's tensors to the CUDA kernels."""
     backend.uses_cuda_kernels = search.uses_cuda_kernels = lambda tensor: True
-    cuda.view = lambda tensor: tensor.detach().numpy()
-    cuda.stream = lambda device: 0
+    cuda_launch.view = lambda tensor: tensor.detach().numpy()
+    cuda_launch.current_stream = lambda device: nullcontext(0)
+    cuda_launch._THREADS, cuda_launch._FEWEST_BLOCKS = 4, 1
 
 
 def simulate():
@@ -34,8 +36,8 @@ def simulate():
     corners = [u.function_space.mesh.geometry.x[:8] for u in us]
     owners = [net.locate(x) for net, x in zip(nets, corners)]
     pretend()
-    launch, launches = cuda._launch, []
-    cuda._launch = lambda function, *rest: (launches.append(function), launch(function, *rest))
+    launch, launches = cuda.launch, []
+    cuda.launch = lambda function, *rest: (launches.append(function), launch(function, *rest))
     for u, net, vertices, cells in zip(us, nets, corners, owners):
         x, _, values, gradients = (array[:12] for array in oracle.sample(u, 2))
         x = torch.tensor(x, requires_grad=True)
@@ -57,17 +59,26 @@ def ptx():
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=(9, 0))
     u = fields.random(meshes.box(MPI.COMM_SELF, "triangle", 2, order=2, warp=fields.bend), 3)
     net = dnn.to_torch(u, outside="nan")
+    net.tolerance = 1.0
     pretend()
     compiled = []
 
-    def compile_only(function, rows, points, *arguments):
-        signature = typeof(1), typeof(cuda._each(cuda.view, arguments))
-        code, _ = numba.cuda.compile_ptx(cuda.thread(function, rows), signature, cc=(9, 0))
-        compiled.append(code)
+    class Compiler:
+        """Stands in for a kernel, and compiles it instead of running it."""
 
-    cuda._launch = compile_only
+        def __init__(self, *arguments):
+            self.function = cuda_launch.thread(*arguments)
+
+        def __getitem__(self, configuration):
+            return self
+
+        def __call__(self, *arguments):
+            signature = tuple(map(typeof, arguments))
+            compiled.append(numba.cuda.compile_ptx(self.function, signature, cc=(9, 0))[0])
+
+    cuda_launch._kernel = Compiler
     net([[0.5, 0.5]])
-    assert len(compiled) == 3 and all("sm_90" in code and ".entry" in code for code in compiled)
+    assert len(compiled) == 4 and all("sm_90" in code and ".entry" in code for code in compiled)
 
 
 if __name__ == "__main__":

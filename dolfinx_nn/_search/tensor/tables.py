@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._reference.cells import CELLS, Cell
+from dolfinx_nn._search.frames import all_neighbours
 from dolfinx_nn._search.index import build_index
 from dolfinx_nn._search.tensor.boxes import build_levels
 from dolfinx_nn._space import Floats, Ints
@@ -75,9 +76,8 @@ class TensorIndex(NamedTuple):
 def build_tensor_index(geometry: Geometry, device: torch.device | str) -> TensorIndex:
     """Prepare the search. The tensors are real ones even during a trace, so they can be kept."""
     mesh, cell, gdim = geometry.mesh, CELLS[geometry.kind.cell], geometry.kind.gdim
-    hints = build_index(geometry).tables
-    first = 2 * gdim * (gdim + 1)
-    neighbours = hints.frames.view(np.int32)[:, first : first + len(cell.planes)]
+    index = build_index(geometry)
+    hints, neighbours = index.hints, all_neighbours(index.frames)
     grids = hints.grids[:, [*range(gdim), *range(3, 3 + gdim), *range(6, 6 + gdim), 9]]
     levels, leaves, sizes = build_levels(geometry, neighbours)
     frames = [geometry.origins, geometry.inverse_jacobians]

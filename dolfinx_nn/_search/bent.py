@@ -1,0 +1,159 @@
+"""The point of a bent cell, or of one of its facets, that is closest to a given point."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from dolfinx_nn._jit import vectors as v
+from dolfinx_nn._jit.compile import device, expanded, inline
+from dolfinx_nn._jit.unrolled import run
+from dolfinx_nn._jit.vectors import EPS, Matrix, Vector
+from dolfinx_nn._search.cells import Cells, Maps
+from dolfinx_nn._search.closest import Closest, closest_affine
+from dolfinx_nn._search.frames import in_frame, origin
+from dolfinx_nn._search.newton import tangents, target_offset
+from dolfinx_nn._search.ownership import below_apex, worst_facet
+from dolfinx_nn._search.shapes import node_of
+from dolfinx_nn._space import Floats
+from dolfinx_nn._symbolic.interpreter import Program
+
+_ITERATIONS = 60
+_DIFFERENCE = 2.0**-20
+
+
+@inline
+def load_target(cells: Cells, maps: Maps, values: Floats, cell: int, x: Vector) -> None:
+    """Fill in the inputs of the Newton program, all but the reference point."""
+    gdim, tdim, row = cells.frames.gdim, cells.frames.tdim, maps.rows[cell]
+    values[0] = 1.0
+    v.store(values, 1 + tdim, gdim, v.scaled(v.subtract(x, origin(cells.frames, cell)), row[0]))
+    for i in range(len(row)):
+        values[1 + tdim + gdim + i] = row[i]
+
+
+@device
+def linearise(program: Program, values: Floats, X: Vector, tdim: int) -> None:
+    """Run the Newton program at one reference point."""
+    v.store(values, 1, tdim, X)
+    run(program, values, 0, len(program.rows))
+
+
+@inline
+def _with_curvature(
+    cells: Cells, maps: Maps, values: Floats, here: Closest, edges: Matrix
+) -> tuple[Matrix, Vector]:
+    """Edges and an offset whose squared distance has a curved face's own second derivatives.
+
+    Far from the face, projecting onto its tangent would overshoot.
+    """
+    frames, program, count = cells.frames, maps.program, cells.faces.dimensions[here.face]
+    spans = v.load_matrix(cells.faces.spans[here.face], 3, 3, 3)
+    a, b = v.combine(spans[0], edges), v.combine(spans[1], edges)
+    bending = v.ZERO, v.ZERO
+    for k in range(count):
+        linearise(program, values, v.add(here.X, v.scaled(spans[k], _DIFFERENCE)), frames.tdim)
+        moved = tangents(frames, program, values)
+        turned = (
+            v.subtract(moved[0], edges[0]),
+            v.subtract(moved[1], edges[1]),
+            v.subtract(moved[2], edges[2]),
+        )
+        row = v.scaled(v.apply(spans, v.apply(turned, here.offset)), -1.0 / _DIFFERENCE)
+        bending = (row, v.ZERO) if k == 0 else (bending[0], row)
+    # Where the distance has no minimum along the face, more of the flat part gives it one.
+    weight = 1.0
+    for _ in range(60):
+        aa, ab = weight * v.dot(a, a) + bending[0][0], weight * v.dot(a, b) + bending[0][1]
+        bb = weight * v.dot(b, b) + bending[1][1] - ab * ab / aa if count == 2 else 1.0
+        if aa > 0.0 and bb > 0.0:
+            p, q = (math.sqrt(aa), 0.0, 0.0), (ab / math.sqrt(aa), math.sqrt(bb), 0.0)
+            first = v.dot(a, here.offset) / p[0]
+            offset = first, (v.dot(b, here.offset) - q[0] * first) / q[1], 0.0
+            along, images = (
+                v.transposed(v.dual(spans, count)),
+                (p, q if count == 2 else v.ZERO, v.ZERO),
+            )
+            return (
+                v.combine(along[0], images),
+                v.combine(along[1], images),
+                v.combine(along[2], images),
+            ), offset
+        weight *= 2.0
+    return edges, here.offset
+
+
+@expanded
+def _descend(cells: Cells, maps: Maps, values: Floats, X: Vector, face: int) -> Closest:
+    """Project onto tangent cells in turn. The iterates stay where the map is one to one."""
+    frames, program = cells.frames, maps.program
+    curved = 0 < cells.faces.dimensions[face] < frames.gdim
+    found, offset, previous = face, v.ZERO, np.inf
+    for iteration in range(_ITERATIONS + 1):
+        linearise(program, values, X, frames.tdim)
+        offset, edges = target_offset(frames, program, values), tangents(frames, program, values)
+        model, start = edges, Closest(X, face, offset)
+        if curved and iteration > 0 and v.largest(offset) > 1e-3:
+            model, rest = _with_curvature(cells, maps, values, start, edges)
+            start = Closest(X, face, rest)
+        goal, found, _ = closest_affine(frames, cells.faces, model, start, np.inf)
+        change = v.subtract(goal, X)
+        size = v.norm(v.combine(change, edges))
+        if not size > 2.0 * EPS or previous <= size < 1e-12 * (1.0 + v.largest(offset)) ** 0.5:
+            break
+        if iteration < _ITERATIONS:
+            # Distances mislead in a thin cell, so a shrinking limit on the steps ends cycles.
+            shortened = min(4.0 / (4 + iteration) / v.largest(change), 1.0) if iteration else 1.0
+            X, previous = below_apex(frames, v.add(X, v.scaled(change, shortened))), size
+    return Closest(X, found, offset)
+
+
+@inline
+def _near_node(cells: Cells, maps: Maps, node: int) -> Vector:
+    """A reference point close to a node. The map may be singular right there."""
+    points, centre = maps.points, v.ZERO
+    for vertex in range(cells.shapes.nvertices):
+        centre = v.add(centre, v.load(points[vertex], 0, points.shape[1]))
+    X = v.load(points[node], 0, points.shape[1])
+    inward = v.subtract(v.scaled(centre, 1.0 / cells.shapes.nvertices), X)
+    return v.add(X, v.scaled(inward, 0.5 / len(points)))
+
+
+@device
+def closest_bent(
+    cells: Cells, maps: Maps, values: Floats, cell: int, face: int, x: Vector
+) -> Closest:
+    """Search a face of a bent cell, and leave ``values`` as the Newton program does at the result.
+
+    One start is enough unless the cell is strongly bent. Then the closest point has a node within
+    ``spacing``, so every node that could be that one is a start.
+    """
+    frames, count, spacing = cells.frames, len(maps.points), maps.spacing[cell]
+    load_target(cells, maps, values, cell, x)
+    scale, X = maps.rows[cell, 0], in_frame(frames, cell, x)[0]
+    X = below_apex(frames, (X[0], X[1] * (frames.tdim > 1), X[2] * (frames.tdim > 2)))
+    if face > 0 or spacing > 0.0 or not worst_facet(frames, X)[0] > -0.1:
+        nearest = 0
+        for node in range(1, count):
+            a, b = node_of(cells.shapes, cell, nearest), node_of(cells.shapes, cell, node)
+            closer = v.dot(v.subtract(b, a), v.add(v.subtract(x, a), v.subtract(x, b))) > 0.0
+            nearest = node if closer else nearest
+        X = _near_node(cells, maps, nearest)
+    best, distance = Closest(X, -1, v.scaled(v.ONES, np.inf)), np.inf
+    for node in range(-1, count if spacing > 0.0 else 0):
+        if node >= 0:
+            if distance < 1e-13:
+                break
+            if (
+                v.norm(v.subtract(x, node_of(cells.shapes, cell, node)))
+                > distance / scale + spacing
+            ):
+                continue
+            X = _near_node(cells, maps, node)
+        here = _descend(cells, maps, values, X, face)
+        if here.face >= 0 and v.norm(here.offset) < distance:
+            best, distance = here, v.norm(here.offset)
+    if spacing > 0.0 or distance > 1e-3:
+        linearise(maps.program, values, best.X, frames.tdim)
+    return Closest(best.X, best.face, v.scaled(best.offset, 1.0 / scale))

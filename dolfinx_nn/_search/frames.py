@@ -1,0 +1,144 @@
+"""All that a step of a walk reads, packed into one cache line for each cell, or two in 3D.
+
+A cell's row holds a square matrix ``K``, an origin, and its neighbours as int32. ``K @ (x -
+origin)`` gives reference coordinates, then distances along normals; approximately in a bent cell.
+Only this module knows the layout.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from dolfinx_nn._jit import vectors as v
+from dolfinx_nn._jit.compile import inline, unsigned
+from dolfinx_nn._jit.simd import aligned_zeros, prefetch
+from dolfinx_nn._jit.vectors import Matrix, Vector
+from dolfinx_nn._reference.cells import CELLS
+from dolfinx_nn._space import Floats, Ints
+
+if TYPE_CHECKING:
+    from dolfinx_nn._geometry.geometry import Geometry
+    from dolfinx_nn._symbolic.programs import MeshKind
+
+
+class Frames(NamedTuple):
+    """The packed rows, and the reference cell.
+
+    Attributes:
+        rows: ``(ncells, 2 * 2**gdim)``.
+        links: The same memory, as int32.
+        bend: As in :class:`Geometry`.
+        planes: ``(nfacets, 4)``. The reference cell is where ``planes @ (1, *X) >= 0``.
+        gdim: Number of coordinates.
+        tdim: Dimension of the cells.
+        nfacets: Their number of facets.
+        affine: Whether all are affine.
+        apex: Whether they are pyramids.
+    """
+
+    rows: Floats
+    links: Ints
+    bend: Floats
+    planes: Floats
+    gdim: int
+    tdim: int
+    nfacets: int
+    affine: bool
+    apex: bool
+
+
+class Constants(NamedTuple):
+    """Numbers that a kernel is compiled for. Each is the length of a tuple, and so in its type."""
+
+    gdim: tuple[int, ...]
+    tdim: tuple[int, ...]
+    nfacets: tuple[int, ...]
+    affine_simplices: tuple[int, ...]
+
+
+@cache
+def constants(kind: MeshKind) -> Constants:
+    """The constants of one kind of mesh."""
+    cell = CELLS[kind.cell]
+    numbers = kind.gdim, cell.tdim, len(cell.planes), kind.affine and cell.simplex
+    return Constants(*((0,) * number for number in numbers))
+
+
+@inline
+def specialised(frames: Frames, known: Constants) -> Frames:
+    """The same frames, with numbers that let the compiler unroll loops and drop branches."""
+    gdim, tdim, nfacets = len(known.gdim), len(known.tdim), len(known.nfacets)
+    affine, apex = len(known.affine_simplices) > 0 or frames.affine, nfacets == 5 and frames.apex
+    return Frames(
+        frames.rows, frames.links, frames.bend, frames.planes, gdim, tdim, nfacets, affine, apex
+    )
+
+
+def build_frames(geometry: Geometry, neighbours: Ints) -> Frames:
+    """Pack the rows. The columns of ``neighbours`` follow the reference cell's planes."""
+    cell, gdim = CELLS[geometry.kind.cell], geometry.kind.gdim
+    rows, nfacets = aligned_zeros(len(neighbours), 2 << gdim), len(cell.planes)
+    tables = geometry.inverse_jacobians, geometry.normals, geometry.origins
+    for start in range(0, len(rows), 2048):
+        part = slice(start, start + 2048)
+        np.concatenate([t[part] for t in tables], axis=1, out=rows[part, : gdim * (gdim + 1)])
+        rows[part, gdim * (gdim + 1) :].view(np.int32)[:, :nfacets] = neighbours[part]
+    planes = np.pad(cell.planes, ((0, 0), (0, 3 - cell.tdim)))
+    sizes = gdim, cell.tdim, nfacets, geometry.kind.affine, geometry.kind.cell == "pyramid"
+    return Frames(rows, rows.view(np.int32), geometry.bend, planes, *sizes)
+
+
+def all_neighbours(frames: Frames) -> Ints:
+    """``(ncells, nfacets)``: a view of the cell across each facet, or -1."""
+    return frames.links[:, 2 * frames.gdim * (frames.gdim + 1) :][:, : frames.nfacets]
+
+
+@inline
+def neighbour(frames: Frames, cell: int, facet: int) -> int:
+    """The cell across a facet, or -1."""
+    return frames.links[unsigned(cell), unsigned(2 * frames.gdim * (frames.gdim + 1) + facet)]
+
+
+@inline
+def origin(frames: Frames, cell: int) -> Vector:
+    """The origin of a cell's frame."""
+    return v.load(frames.rows[unsigned(cell)], frames.gdim * frames.gdim, frames.gdim)
+
+
+@inline
+def in_frame(frames: Frames, cell: int, x: Vector) -> tuple[Vector, Matrix, Vector]:
+    """A point's coordinates in a frame, the frame's matrix, and the offset from its origin."""
+    K = v.load_matrix(frames.rows[unsigned(cell)], 0, frames.gdim, frames.gdim)
+    r = v.subtract(x, origin(frames, cell))
+    if frames.gdim == 1:
+        return (v.product(K[0][0], r[0]), 0.0, 0.0), K, r
+    if frames.gdim == 2:
+        first = v.product(K[0][0], r[0]) + v.product(K[0][1], r[1])
+        return (first, v.product(K[1][0], r[0]) + v.product(K[1][1], r[1]), 0.0), K, r
+    return v.apply(K, r), K, r
+
+
+@inline
+def off_surface(frames: Frames, X: Vector) -> float:
+    """The distance from a flat cell's plane or line, from the coordinates in its frame."""
+    if frames.tdim + 1 < frames.gdim:
+        return v.norm((0.0, X[1], X[2]))
+    return 0.0 if frames.tdim == frames.gdim else abs(X[1] if frames.gdim == 2 else X[2])
+
+
+@inline
+def bend_of(frames: Frames, cell: int) -> float:
+    """How bent a cell is; 0 if it is affine."""
+    return 0.0 if frames.affine else frames.bend[unsigned(cell)]
+
+
+@inline
+def prefetch_frame(frames: Frames, cell: int) -> None:
+    """Start loading what a step into this cell will read."""
+    for line in range(0, 2 << frames.gdim, 8):
+        prefetch(frames.rows, cell * (2 << frames.gdim) + line)
+    if not frames.affine:
+        prefetch(frames.bend, cell)

@@ -1,0 +1,72 @@
+"""Give each bin of the grids the cell at its centre, or one nearby."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dolfinx_nn._jit import vectors as v
+from dolfinx_nn._jit.compile import inline, jit, signed
+from dolfinx_nn._jit.vectors import Vector
+from dolfinx_nn._search.frames import Constants, Frames, in_frame, prefetch_frame, specialised
+from dolfinx_nn._search.grid import COUNTS, FIRST, Grids, build_grids, describe_bin
+from dolfinx_nn._search.ownership import margin, normal
+from dolfinx_nn._search.shapes import Shapes, bulge_of
+from dolfinx_nn._search.tables import MOVING
+from dolfinx_nn._search.walk import SHORT, walk_point
+from dolfinx_nn._space import Ints
+
+
+def seeded_grids(frames: Frames, known: Constants, cells: Shapes) -> Grids:
+    """Build the grids, and fill in their seeds."""
+    grids, guesses = build_grids(cells)
+    _spread(frames, known, cells, grids, guesses, np.empty(len(guesses) + 1, np.int32))
+    return grids
+
+
+@inline
+def _meets(frames: Frames, cell: int, centre: Vector, half: Vector) -> bool:
+    """Whether no plane of a cell's frame separates it from a box."""
+    (X, K, _), meets = in_frame(frames, cell, centre), True
+    for facet in range(frames.nfacets):
+        across = v.dot(v.magnitudes(v.combine(normal(frames, facet), K)), half)
+        meets &= margin(frames, facet, X) + across >= 0.0
+    for axis in range(frames.tdim, frames.gdim):
+        meets &= abs(X[axis]) <= v.dot(v.magnitudes(K[axis]), half)
+    return meets
+
+
+@jit
+def _spread(
+    general: Frames, known: Constants, cells: Shapes, grids: Grids, guesses: Ints, queue: Ints
+) -> None:
+    """Start in the bins that have a guess, and go on to those next to a bin that meets the mesh.
+
+    So the empty space around a surface costs nothing. A bin whose walk is too long gets no seed.
+    """
+    frames = specialised(general, known)
+    for grid in grids.grids:
+        nx, ny, nz = signed(grid[COUNTS]), signed(grid[COUNTS + 1]), signed(grid[COUNTS + 2])
+        first, strides, done, end = signed(grid[FIRST]), (ny * nz, nz, 1), 0, 0
+        for number in range(first, first + nx * ny * nz):
+            queue[end] = number
+            end += guesses[number] >= 0
+        occupied = end
+        while done < end:
+            prefetch_frame(frames, guesses[queue[min(done + 8, end - 1)]])
+            number, done = queue[done], done + 1
+            position, centre, half = describe_bin(grid, number)
+            cell = signed(guesses[number])
+            if grids.seeds[number] == -1:
+                state, last, _ = walk_point(frames, centre, cell, SHORT, np.inf)
+                meets = _meets(frames, last, centre, v.add(half, bulge_of(cells, last)))
+                if state == MOVING and frames.tdim == frames.gdim:
+                    continue
+                grids.seeds[number] = cell = last if meets else cell
+                if not meets and done > occupied:
+                    continue
+            for axis in range(frames.gdim):
+                for side in (-1, 1):
+                    next_to = number + side * strides[axis]
+                    if 0 <= position[axis] + side < grid[COUNTS + axis] and guesses[next_to] < 0:
+                        guesses[next_to], queue[end] = cell, next_to
+                        end += 1

@@ -1,0 +1,172 @@
+"""The search among strongly bent, thin and touching cells, and far from the mesh."""
+
+import basix
+import basix.ufl
+import numpy as np
+import pytest
+import torch
+from dolfinx import fem, mesh
+from mpi4py import MPI
+
+import dolfinx_nn as dnn
+from support import fields, meshes, oracle
+from support.fields import distance
+
+COMM = MPI.COMM_SELF
+
+
+def one_cell(cell, order, warp):
+    variant = basix.LagrangeVariant.gll_warped
+    points = basix.ufl.element("P", cell, order, lagrange_variant=variant).basix_element.points
+    x = warp(*points.T)
+    element = basix.ufl.element("P", cell, order, lagrange_variant=variant, shape=x.shape[1:])
+    return mesh.create_mesh(COMM, np.arange(len(x))[None], element, x)
+
+
+def ring(degrees, widening=0.0, rise=None):
+    """A sector of a ring, a spiral, or a helical ramp. A third reference axis becomes height."""
+
+    def warp(t, s=0.0, *height):
+        angle = np.radians(degrees) * t
+        radius = 1 + 0.3 * s + widening * angle
+        more = height if rise is None else [rise * angle]
+        return np.column_stack([radius * np.cos(angle), radius * np.sin(angle), *more])
+
+    return warp
+
+
+def roll(t, s):
+    return np.column_stack([np.cos(5 * t), np.sin(5 * t), s])
+
+
+def coordinates(msh, **options):
+    """The network whose value is the point of the mesh that answers."""
+    u = fields.random(msh, msh.ufl_domain().ufl_coordinate_element().degree, (msh.geometry.dim,))
+    u.interpolate(lambda x: x[: msh.geometry.dim])
+    return dnn.to_torch(u, **options)
+
+
+@pytest.mark.parametrize(
+    "cell, order, warp",
+    [
+        ("quadrilateral", 4, ring(180)),
+        ("quadrilateral", 4, ring(270)),
+        ("quadrilateral", 8, ring(340)),
+        ("quadrilateral", 20, ring(700, 0.1)),
+        ("triangle", 8, ring(300)),
+        ("hexahedron", 4, ring(270)),
+        ("interval", 12, ring(600, 0.1)),
+        ("quadrilateral", 8, ring(400, rise=0.05)),
+        ("quadrilateral", 6, roll),
+    ],
+)
+def test_strongly_bent_cells_lose_no_point(cell, order, warp):
+    msh = one_cell(cell, order, warp)
+    u = fields.random(msh, 1)
+    lattice = basix.create_lattice(msh.basix_cell(), 4, basix.LatticeType.equispaced, True)
+    x, _, values, _ = oracle.sample(u, X=np.vstack([oracle.reference_points(cell, 200), lattice]))
+    net = dnn.to_torch(u)
+    assert distance(net(x), values) < 1e-11
+    assert net.locate(0.5 * x[:200] * [1, 1, 0][: net.gdim]).max() == -1
+
+
+@pytest.mark.parametrize("gdim", [2, 3])
+def test_a_folded_cell_is_refused(gdim):
+    def warp(t, s):
+        return np.column_stack([(t - 0.4) ** 2, s, s])[:, :gdim]
+
+    with pytest.raises(ValueError, match="folds over itself"):
+        dnn.to_torch(fem.functionspace(one_cell("quadrilateral", 2, warp), ("P", 1)))
+
+
+@pytest.mark.parametrize("cell", ["triangle", "quadrilateral", "tetrahedron", "hexahedron"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("far", [1e3, 1e9])
+def test_nearest_far_from_the_mesh(cell, dtype, far):
+    msh = meshes.box(COMM, cell, 5 if cell.endswith("hedron") else 40, jitter=0.1)
+    net = coordinates(msh, outside="nearest")
+    x = torch.rand(100, net.gdim, generator=torch.Generator().manual_seed(0)).to(dtype)
+    x[:, 0] += far
+    assert distance(net(x), x.double().clamp(0, 1)) < 1e-12
+    assert distance(net.grad(x), np.diag([0, 1, 1][: net.gdim]) * np.ones((100, 1, 1))) < 1e-9
+
+
+@pytest.mark.parametrize("far", [1.001, 3.0, 1e5])
+@pytest.mark.parametrize("cell", ["quadrilateral", "hexahedron"])
+def test_nearest_beyond_a_curved_wall(cell, far):
+    """The wall ``y = 1 - x**2`` is exact, and so is the foot of each normal."""
+
+    def warp(p):
+        return np.column_stack([p[:, 0], p[:, 1] - p[:, 0] ** 2, *p.T[2:]])
+
+    net = coordinates(meshes.box(COMM, cell, 3, order=2, warp=warp), outside="nearest")
+    foot = np.random.default_rng(0).uniform(0.02, 0.98, (50, net.gdim))
+    foot[:, 1] = 1 - foot[:, 0] ** 2
+    normal = np.column_stack([2 * foot[:, 0], np.ones(50), np.zeros(50)])[:, : net.gdim]
+    # The rounding of the wall's slope moves the foot in proportion to the distance.
+    assert distance(net(foot + (far - 1) * normal), foot) < 1e-14 * (far + 10)
+
+
+def test_nearest_has_the_walls_gradient_opposite_a_vertex():
+    turn = np.array([[0.8, 0.6], [-0.6, 0.8]])
+    net = coordinates(meshes.box(COMM, "triangle", 10, warp=lambda x: x @ turn), outside="nearest")
+    x = np.column_stack([np.arange(1, 10) / 10, np.full(9, 1.7)]) @ turn
+    assert distance(net.grad(x), np.outer(turn[0], turn[0]) * np.ones((9, 1, 1))) < 1e-12
+
+
+def fan(n):
+    angles, k = np.arange(n) * 2 * np.pi / n, np.arange(n)
+    x = np.vstack([[0, 0], np.column_stack([np.cos(angles), np.sin(angles)])])
+    return meshes.from_arrays(COMM, "triangle", x, np.column_stack([0 * k, 1 + k, 1 + (k + 1) % n]))
+
+
+def layer(x):
+    """A curved boundary layer, whose first cells are 10,000 times as long as thick."""
+    radius, angle = 1 + 1e-5 * np.expm1(8 * x[:, -1]), x[:, 0]
+    return np.column_stack([radius * np.cos(angle), radius * np.sin(angle), *x.T[1:-1]])
+
+
+THIN = {
+    "fan": lambda: fan(2000),
+    "strip": lambda: meshes.box(COMM, "triangle", (2, 2000), warp=lambda x: x @ [[1, 1], [-1, 1]]),
+    "layer": lambda: meshes.box(COMM, "triangle", (10, 20), order=2, warp=layer),
+    "layer in 3D": lambda: meshes.box(COMM, "tetrahedron", (4, 2, 12), order=2, warp=layer),
+}
+
+
+@pytest.mark.parametrize("name", THIN)
+def test_thin_cells_lose_no_point(name):
+    u = fields.random(msh := THIN[name](), 1)
+    net = dnn.to_torch(u)
+    x, cells, *_ = oracle.sample(u, 2)
+    assert np.array_equal(net.locate(x), cells)
+    x, _, values, _ = oracle.sample(u, X=basix.geometry(msh.basix_cell()))
+    assert distance(net(x[::7]), values[::7]) < 1e-9
+    assert (net.locate(3 * x[np.abs(x).max(axis=1) > 0.9][:50]) == -1).all()
+
+
+@pytest.mark.parametrize("cell", ["triangle", "tetrahedron", "quadrilateral"])
+@pytest.mark.parametrize("shift", [0.0, 0.5, 1.0], ids=["slit", "hanging nodes", "corner"])
+def test_where_blocks_touch_a_point_belongs_to_the_one_that_it_enters(cell, shift):
+    x, cells = meshes.arrays(meshes.box(COMM, cell, 3))
+    offset = np.array([1.0, shift, 0.0][: x.shape[1]])
+    both = meshes.from_arrays(COMM, cell, np.vstack([x, x + offset]), [*cells, *(cells + len(x))])
+    u = fields.random(both, 0, discontinuous=True)
+    u.interpolate(lambda p: p[0] > 1)
+    along = np.linspace(shift, 1, 13)[:-1]
+    points = np.column_stack([np.ones(12), along, np.full(12, 0.4)])[:, : x.shape[1]]
+    assert (dnn.to_torch(u)(points) == 1).all()
+
+
+@pytest.mark.parametrize("cell", ["triangle", "tetrahedron", "hexahedron"])
+@pytest.mark.parametrize("outside", [False, True])
+def test_owners_of_rounded_dof_coordinates_ignore_the_numbering(cell, outside):
+    def centres(shuffle):
+        msh = meshes.box(COMM, cell, 3, shuffle=shuffle, warp=lambda x: x + 0.3 * x[:, ::-1] + 3)
+        u = fields.random(msh, 0, (msh.geometry.dim,), discontinuous=True)
+        u.interpolate(lambda x: x[: msh.geometry.dim])
+        x = np.indices((10,) * msh.geometry.dim).reshape(msh.geometry.dim, -1).T / 9
+        x = 1.5 * x - 0.25 if outside else x
+        return dnn.to_torch(u, outside="nearest")(x + 0.3 * x[:, ::-1] + 3)
+
+    assert distance(centres(True), centres(False)) < 1e-14
