@@ -126,6 +126,12 @@ def untraced() -> Iterator[None]:
         yield
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether calling a module may do more than its ``forward``."""
+    names = "_forward_hooks", "_forward_pre_hooks"
+    return any(getattr(module, name, True) for name in names)
+
+
 def as_array(tensor: Tensor) -> np.ndarray:
     """An ordinary tensor's values, as the kernels take them."""
     return np.ascontiguousarray(tensor.numpy(force=True))

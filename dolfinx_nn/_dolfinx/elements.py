@@ -138,14 +138,14 @@ def _fit(e: FiniteElement) -> Floats:
     A = modes(e.cell_type.name, degree, X)
     weighted = A.T * np.asarray(weights)
     weighted /= np.einsum("mp,pm->m", weighted, A)[:, None]
-    basis = np.moveaxis(e.tabulate(0, X)[0], 2, 0)
-    matrix = np.linalg.solve(weighted @ A, weighted @ basis)
-    if np.abs(A @ matrix - basis).max() > 1e-3 * np.abs(basis).max():
+    basis = np.moveaxis(np.asarray(e.tabulate(0, X))[0], 2, 0)
+    fitted = np.linalg.solve(weighted @ A, weighted @ basis)
+    if np.abs(A @ fitted - basis).max() > 1e-3 * np.abs(basis).max():
         raise ValueError(
             f"The basis of this {e.family.name} element on a {e.cell_type.name} is not made of the "
             f"cell's polynomials of degree {degree}. Use another variant, such as equispaced."
         )
-    matrix = matrix.reshape(-1, e.dim)
+    matrix = np.asarray(fitted, np.float64).reshape(-1, e.dim)
     # Where the modes are the basis itself, evaluation skips the product.
     rounded = np.round(matrix)
     return rounded + 0.0 if np.abs(matrix - rounded).max() < 1e-13 else matrix

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from dolfinx import common, fem, mesh
@@ -29,7 +30,7 @@ def unpack(source: Source) -> tuple[fem.FunctionSpace, list[fem.Function]]:
     if isinstance(source, fem.FunctionSpace):
         check_cell_type(source.mesh)
         return source, []
-    functions = list(source) if isinstance(source, list | tuple) else [source]
+    functions: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     for u in functions:
         if not isinstance(u, fem.Function):
             raise TypeError(
@@ -119,7 +120,9 @@ def extract(source: Source, bcs: Sequence[fem.DirichletBC] = ()) -> Partition:
 
 def coordinate_element(msh: mesh.Mesh) -> UflElement:
     """The UFL element of a mesh's geometry."""
-    return msh.ufl_domain().ufl_coordinate_element()
+    domain = msh.ufl_domain()
+    assert domain is not None
+    return domain.ufl_coordinate_element()
 
 
 def geometry_dofmap(msh: mesh.Mesh) -> Ints:

@@ -69,7 +69,7 @@ def to_function(
     u = V if isinstance(V, fem.Function) else None
     if u is None and (not isinstance(V, fem.FunctionSpace) or len(V.component())):
         raise TypeError("V must be a Function or a FunctionSpace. Collapse a sub-space first.")
-    space = V if u is None else u.function_space
+    space = V.function_space if isinstance(V, fem.Function) else V
     with torch.no_grad():
         dofs, c = Interpolation(space).covered(model, keep=uncovered == "keep")
     is_complex = any_rank(space.mesh.comm, c.is_complex())

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from dolfinx_nn._files.container import Arrays, File, checked, sizes
+from dolfinx_nn._files.container import Arrays, Header, Source, checked, sizes
 from dolfinx_nn._layers.layered import Layered, Outputs
 from dolfinx_nn._layers.modules import ConstrainedLinear, Directions, SparseLinear
 
@@ -18,10 +17,15 @@ _DTYPES = {
 _DIRECTIONS = {"targets": "int64", "sources": "int64", "factors": "float32 float64"}
 
 
-def pack(model: Layered) -> tuple[dict[str, Any], Arrays]:
+def pack(model: Layered) -> tuple[Header, Arrays]:
     """The header and the arrays."""
     model.check_layers()
-    header = {"kind": "layered", "gdim": model.gdim, "depth": model.depth, "nrelu": model.nrelu}
+    header: Header = {
+        "kind": "layered",
+        "gdim": model.gdim,
+        "depth": model.depth,
+        "nrelu": model.nrelu,
+    }
     arrays = {"owners": model.owners.numpy(force=True)}
     for i, layer in enumerate(model.linear):
         arrays |= {f"{i}.{name}": getattr(layer, name).numpy(force=True) for name in _DTYPES}
@@ -31,7 +35,7 @@ def pack(model: Layered) -> tuple[dict[str, Any], Arrays]:
     return header | model.outputs._asdict(), arrays
 
 
-def unpack(file: File) -> Layered:
+def unpack(file: Source) -> Layered:
     """The network."""
     header, linear = file.header, []
     width, depth, nrelu = sizes([header["gdim"], header["depth"], header["nrelu"]])

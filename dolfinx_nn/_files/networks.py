@@ -17,7 +17,7 @@ from torch import nn
 from dolfinx_nn._evaluate.basis import Basis
 from dolfinx_nn._evaluate.domain import Domain
 from dolfinx_nn._files import elements
-from dolfinx_nn._files.container import Contents, Header, Source, checked, sizes
+from dolfinx_nn._files.container import Arrays, Contents, Header, Source, checked, sizes
 from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._reference.cells import CELLS
@@ -79,7 +79,7 @@ def pack_field(net: Network, prefix: str = "") -> Contents:
     rows |= {f"dofmap.{i}": dofmap for i, dofmap in enumerate(net.basis.global_dofmaps(), 1)}
     if net.fixed is not None:
         rows["fixed"] = net.fixed.numpy(force=True)
-    arrays = {}
+    arrays: Arrays = {}
     for i, block in enumerate(space.blocks, 1):
         arrays |= elements.arrays(block.element, f"{prefix}element.{i}")
         if block.orientations is not None:

@@ -17,20 +17,36 @@ from dolfinx_nn._search.ownership import DIRECTION
 _TIE_BREAKER = 2.0**-40
 
 
-def in_turn(modules: Sequence[nn.Module], x: Tensor, margin: float | None) -> Tensor:
-    """Call the modules in turn. Only derivatives differ from those of ``nn.Sequential``.
+class OneSided(nn.Sequential):
+    """A layered network's modules. Only derivatives differ from those of ``nn.Sequential``.
 
-    Args:
-        modules: Those of a layered network.
-        x: ``(n, gdim)`` points.
-        margin: The barycentric coordinate below which a point counts as on a facet. None if no
-            derivative in ``x`` will be taken there.
+    Attributes:
+        margin: The barycentric coordinate below which a point counts as on a facet.
     """
+
+    def __init__(self, modules: Sequence[nn.Module], margin: float) -> None:
+        super().__init__(*modules)
+        self.margin = margin
+
+    def forward(self, x: Tensor, on_facets: bool = True) -> Tensor:
+        """``on_facets`` may be false if no derivative in ``x`` will be taken on one."""
+        return in_turn(list(self), x, self.margin if on_facets else None)
+
+    @torch.no_grad()
+    def any_on_facet(self, x: Tensor) -> bool:
+        """Whether any of the ``(n, gdim)`` points is on a facet."""
+        modules = list(self)
+        coordinates = in_turn(modules[:3], x, None)
+        return bool(_owners(modules[2], coordinates, x.shape[1], self.margin)[0].any())
+
+
+def in_turn(modules: Sequence[nn.Module], x: Tensor, margin: float | None) -> Tensor:
+    """Call the modules in turn: as :class:`OneSided` does, or plainly if there is no margin."""
     if margin is None:
         for module in modules:
             x = module(x)
         return x
-    inputs = modules[2](modules[1](modules[0](x)))
+    inputs = in_turn(modules[:3], x, None)
     on_facet, pattern = _owners(modules[2], inputs.detach(), x.shape[1], margin)
     for activation, linear in zip(modules[3::2], modules[4::2]):
         y = activation(inputs)
@@ -38,13 +54,6 @@ def in_turn(modules: Sequence[nn.Module], x: Tensor, margin: float | None) -> Te
         inputs = linear(torch.where(on_facet, y.detach() + (branch - branch.detach()), y))
         pattern = linear.forward(activation.forward(pattern)).detach()
     return inputs
-
-
-def any_on_facet(modules: Sequence[nn.Module], x: Tensor, margin: float) -> bool:
-    """Whether :func:`in_turn` needs its margin for these points."""
-    with torch.no_grad():
-        coordinates = nn.Sequential(*modules[:3])(x)
-        return bool(_owners(modules[2], coordinates, x.shape[1], margin)[0].any())
 
 
 def _owners(
@@ -57,7 +66,7 @@ def _owners(
             then their negatives.
         coordinates: Its outputs.
         gdim: Number of coordinates of a point.
-        margin: As for :func:`in_turn`.
+        margin: As for :class:`OneSided`.
 
     Returns:
         ``(n, 1)`` whether each point is on a facet; and outputs like the layer's, in which the

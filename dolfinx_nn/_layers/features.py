@@ -11,23 +11,23 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import permutations, product
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from dolfinx_nn._layers.circuit import Neuron, Value, hat, positive_product
+from dolfinx_nn._layers.circuit import Neuron, hat, positive_product
 from dolfinx_nn._layers.topology import Slot, slots
 from dolfinx_nn._space import Element, Floats, Ints
 from dolfinx_nn._symbolic.tabulate import tabulate
 
 _PLAIN_DEGREE = 6
 _VANISHING = 1e-8
-T = TypeVar("T", Value, Floats)
-"""A function on a cell: the value of a circuit, or its numbers at some points."""
+Factor = Any
+"""A function on a cell: a constant, the value of a circuit, or its numbers at some points."""
 
 
-def _family(first: T | float, t: T, s: T | float) -> Callable[[int], T]:
+def _family(first: Factor, t: Factor, s: Factor) -> Callable[[int], Factor]:
     """``first`` times a polynomial of each degree ``n``, in a depth that grows like ``log n``.
 
     The polynomial is the product of the scaled Chebyshev polynomials ``s**k * T_k(t / s)`` over the
@@ -35,7 +35,7 @@ def _family(first: T | float, t: T, s: T | float) -> Callable[[int], T]:
     """
 
     @cache
-    def doubled(times: int) -> tuple[T, T | float]:
+    def doubled(times: int) -> tuple[Factor, Factor]:
         if times == 0:
             return t, s
         chebyshev, power = doubled(times - 1)
@@ -43,7 +43,7 @@ def _family(first: T | float, t: T, s: T | float) -> Callable[[int], T]:
         return chebyshev * chebyshev * 2.0 - power, power
 
     @cache
-    def member(n: int) -> T:
+    def member(n: int) -> Factor:
         if n == 0:
             return first
         top = n.bit_length() - 1
@@ -52,7 +52,7 @@ def _family(first: T | float, t: T, s: T | float) -> Callable[[int], T]:
     return member
 
 
-def _factors(hats: Sequence[T], degree: int) -> list[tuple[T, T]]:
+def _factors(hats: Sequence[Factor], degree: int) -> list[tuple[Factor, Factor]]:
     """One entity's features, each as two positive factors, from its vertices' hat functions.
 
     One set of features is small near some vertices, so at high degree it needs huge coefficients
@@ -67,11 +67,11 @@ def _factors(hats: Sequence[T], degree: int) -> list[tuple[T, T]]:
     return [pair for turn in turns[len(hats)] for pair in _one_set([hats[k] for k in turn], degree)]
 
 
-def _one_set(hats: Sequence[T], degree: int) -> list[tuple[T, T]]:
-    def edge(a: T, b: T) -> Callable[[int], T]:
+def _one_set(hats: Sequence[Factor], degree: int) -> list[tuple[Factor, Factor]]:
+    def edge(a: Factor, b: Factor) -> Callable[[int], Factor]:
         return _family(a * b * 4.0, a - b, a + b)
 
-    def positive(value: T, bound: T) -> T:
+    def positive(value: Factor, bound: Factor) -> Factor:
         return value if value is bound else value * 0.4375 + bound * 0.5
 
     if len(hats) == 1:

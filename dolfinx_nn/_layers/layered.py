@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dolfinx_nn._inputs import as_points
-from dolfinx_nn._jit.simd import LANES, aligned_zeros
-from dolfinx_nn._jit.threads import in_chunks
-from dolfinx_nn._layers.facets import any_on_facet, in_turn
-from dolfinx_nn._layers.modules import POWERS, ReLU2, SparseLinear, WithIndices
-from dolfinx_nn._layers.sparse import apply_layer
+from dolfinx_nn._inputs import TensorLike, as_points
+from dolfinx_nn._layers.facets import OneSided, in_turn
+from dolfinx_nn._layers.fused import Fused
+from dolfinx_nn._layers.modules import ReLU2, SparseLinear
 from dolfinx_nn._space import Ints
-from dolfinx_nn._torch import as_array, is_plain, is_wanted
+from dolfinx_nn._torch import Module, has_forward_hooks, is_plain
 
 TOLERANCE = 1e-3
 """A dtype is too coarse if the bound on the relative error exceeds this."""
@@ -43,14 +40,12 @@ class Outputs(NamedTuple):
     growth: tuple[float, float]
 
 
-class Layered(WithIndices, nn.Sequential):
+class Layered(Module, nn.Sequential):
     """Sparse affine layers with ReLU, then with ReLU², then a linear output.
 
     :func:`to_sequential` and :func:`load` make one. It maps ``(..., gdim)`` points to
     ``(..., n_outputs)``.
     """
-
-    indices = ("owners",)
 
     def __init__(
         self, linear: Sequence[SparseLinear], nrelu: int, outputs: Outputs, owners: Ints
@@ -94,13 +89,13 @@ class Layered(WithIndices, nn.Sequential):
         """An estimated bound on the error, relative to the largest coefficient."""
         return self._bound(self[0].values.dtype)
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Evaluate all outputs."""
         points = as_points(x, self.gdim).to(self[0].values)
         flat, parameters = points.reshape(-1, self.gdim), list(self.parameters())
         plain = is_plain(flat, *parameters)
         if plain and flat.dtype == torch.float64 and self._is_intact():
-            y = _Whole.apply(self, flat, *parameters)
+            y = Fused.apply(OneSided(list(self), self._margin()), self._step(), flat, *parameters)
         else:
             needed = not plain or (flat.requires_grad and torch.is_grad_enabled())
             margin = self._margin() if needed and self._has_own_layers() else None
@@ -108,7 +103,7 @@ class Layered(WithIndices, nn.Sequential):
             y = torch.cat([in_turn(list(self), piece, margin) for piece in pieces])
         return y.reshape(*points.shape[:-1], y.shape[-1])
 
-    def field(self, x: Any) -> Tensor:
+    def field(self, x: TensorLike) -> Tensor:
         """The outputs in the shape and the kind of number that a :class:`Network` gives.
 
         For a basis, that is ``(..., ndofs, *value_shape)``.
@@ -124,7 +119,7 @@ class Layered(WithIndices, nn.Sequential):
         return y.movedim(len(leading), 0) if outputs.batch else y
 
     @torch.no_grad()
-    def covers(self, x: Any) -> Tensor:
+    def covers(self, x: TensorLike) -> Tensor:
         """``(...)`` bool: whether the hat functions sum to 1 at each point, as in the domain."""
         points = as_points(x, self.gdim).to(self[0].values)
         hats = self[: 2 * self.nrelu]
@@ -137,8 +132,18 @@ class Layered(WithIndices, nn.Sequential):
         if not self._has_own_layers():
             raise TypeError("The sequence of layers has been changed, so it cannot be written.")
 
-    def __getitem__(self, index: Any) -> Any:
-        modules = list(self._modules.values())
+    def convert(self, change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """Refuse a dtype that is too coarse, before the first tensor is changed."""
+        changed = change(tensor)
+        self._bound(changed.dtype)
+        return changed
+
+    def converted(self) -> None:
+        """Let the indices follow the weights."""
+        self.owners = self.owners.to(self[0].bias.device)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        modules = list(self)
         return nn.Sequential(*modules[index]) if isinstance(index, slice) else modules[index]
 
     def __repr__(self) -> str:
@@ -161,10 +166,6 @@ class Layered(WithIndices, nn.Sequential):
             )
         return bound
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layered:
-        self._bound(fn(self[0].values.new_empty(0)).dtype)
-        return super()._apply(fn, recurse)
-
     def _step(self) -> int:
         """How many points make a piece."""
         return max(_NUMBERS_PER_PIECE // max(len(layer.rows) for layer in self.linear), 8)
@@ -185,68 +186,4 @@ class Layered(WithIndices, nn.Sequential):
 
     def _is_intact(self) -> bool:
         """Whether the kernel does all that calling the modules would."""
-        hooked = any(m._forward_hooks or m._forward_pre_hooks for m in self)
-        return self._has_own_layers() and not hooked
-
-
-class _InTurn(nn.Sequential):
-    """:func:`in_turn` as a module, for ``functional_call``."""
-
-    def forward(self, x: Tensor, margin: float | None = None) -> Tensor:
-        return in_turn(list(self), x, margin)
-
-
-class _Whole(torch.autograd.Function):
-    """All layers at once. The backward pass computes the neurons again, a piece at a time."""
-
-    @staticmethod
-    def forward(ctx: Any, model: Layered, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.model = model
-        ctx.save_for_backward(x, *parameters)
-        linear, points = model.linear, as_array(x)
-        tables = [[as_array(t) for t in (m.rows, m.columns, m.values, m.bias)] for m in linear]
-        powers = [POWERS[type(module)] for module in list(model)[1::2]] + [0]
-        y = np.empty((len(points), linear[-1].out_features))
-        widest, memory = max(model.gdim, *(layer.out_features for layer in linear)), {}
-
-        def work(worker: int, start: int, stop: int) -> None:
-            if worker not in memory:
-                memory[worker] = aligned_zeros(widest, LANES), aligned_zeros(widest, LANES)
-            for first in range(start * LANES, stop * LANES, LANES):
-                (given, results), piece = memory[worker], points[first : first + LANES]
-                given[: model.gdim, : len(piece)] = piece.T
-                given[: model.gdim, len(piece) :] = 0.0
-                for (rows, columns, values, bias), power in zip(tables, powers):
-                    apply_layer(rows, columns, values, bias, power, given, results)
-                    given, results = results, given
-                y[first : first + LANES] = given[: y.shape[1], : len(piece)].T
-
-        in_chunks(work, -(-len(points) // LANES), max(1, 20_000 // widest))
-        return torch.from_numpy(y)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        model, (x, *parameters) = ctx.model, ctx.saved_tensors
-        again, step = torch.is_grad_enabled(), model._step()
-        given = dict(zip((name for name, _ in model.named_parameters()), parameters))
-        wanted = [k for k in range(1 + len(parameters)) if is_wanted(ctx, k, 1)]
-        totals: dict[int, Tensor] = {}
-        by_x = []
-        with torch.enable_grad():
-            for piece, weights in zip(x.split(step), gradient.split(step)):
-                needed = 0 in wanted and any_on_facet(list(model), piece, model._margin())
-                margin = model._margin() if needed else None
-                y = torch.func.functional_call(_InTurn(*model), given, (piece, margin))
-                inputs = [(piece, *parameters)[k] for k in wanted]
-                for k, part in zip(
-                    wanted, torch.autograd.grad(y, inputs, weights, create_graph=again)
-                ):
-                    if k == 0:
-                        by_x.append(part)
-                    else:
-                        totals[k] = totals[k] + part if k in totals else part
-        return (
-            None,
-            torch.cat(by_x) if by_x else None,
-            *(totals.get(k + 1) for k in range(len(parameters))),
-        )
+        return self._has_own_layers() and not any(map(has_forward_hooks, self))

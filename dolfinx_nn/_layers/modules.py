@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from dolfinx_nn._evaluate.trilinear import partial
 from dolfinx_nn._layers.sparse import add_sparse
 from dolfinx_nn._space import Floats, Ints
-from dolfinx_nn._torch import as_array
+from dolfinx_nn._torch import Module, as_array
 
 
 class ReLU2(nn.Module):
@@ -27,23 +26,10 @@ class ReLU2(nn.Module):
 POWERS: dict[type[nn.Module], int] = {nn.ReLU: 1, ReLU2: 2}
 
 
-class WithIndices(nn.Module):
-    """A module with tensors of indices, which follow ``.to(device)`` but are no buffers.
-
-    PyTorch's tools average buffers, and an index that was rounded names another neuron.
-    """
-
-    indices: tuple[str, ...] = ()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for name in self.indices:
-            own = getattr(self, name)
-            setattr(self, name, own.to(fn(own.new_empty(0)).device))
-        return super()._apply(fn, recurse)
-
-
-class SparseLinear(WithIndices):
+class SparseLinear(Module):
     """``x @ weight.T + bias`` for a sparse matrix with a fixed pattern.
+
+    The indices are no buffers, since PyTorch's tools would average them, and round the result.
 
     Attributes:
         rows: ``(nweights,)`` int32, ascending.
@@ -115,11 +101,17 @@ class SparseLinear(WithIndices):
         """Describe the matrix."""
         return f"{self.in_features}, {self.out_features}, weights={len(self.rows)}"
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
+    def converted(self) -> None:
+        """Let the indices follow the weights."""
+        for name in self.indices:
+            setattr(self, name, getattr(self, name).to(self.bias.device))
+
+    def write_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add the indices."""
         state.update({prefix + name: getattr(self, name).clone() for name in self.indices})
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def read_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Refuse weights for other indices."""
         for name in self.indices:
             own = getattr(self, name)
             if not torch.equal(state.pop(prefix + name, own).cpu(), own.cpu()):
@@ -127,7 +119,6 @@ class SparseLinear(WithIndices):
                     "The state_dict comes from the layers of another space, or of other Dirichlet "
                     "conditions."
                 )
-        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class Directions(NamedTuple):
@@ -178,12 +169,15 @@ def _within(indices: Ints, size: int) -> bool:
     return bool(indices.min(initial=0) >= 0 and indices.max(initial=-1) < size)
 
 
+Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+
 class _Product:
     """The sum of ``values[k] * inputs[columns[k], p] * outputs[rows[k], p]``."""
 
     def __init__(self, layer: SparseLinear, n: int) -> None:
         self.rows, self.columns = layer.rows, layer.columns
-        self.shapes = layer.rows.shape, (layer.in_features, n), (layer.out_features, n)
+        self.shapes: Shapes = (len(self.rows),), (layer.in_features, n), (layer.out_features, n)
 
     def kernel(self, factors: list[np.ndarray], missing: int) -> None:
         values, inputs, outputs = factors

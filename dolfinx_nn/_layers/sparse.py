@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from dolfinx_nn._jit.compile import jit, unsigned
 from dolfinx_nn._jit.simd import LANES, vectors
 from dolfinx_nn._space import Floats, Ints
+
+
+class Layer(NamedTuple):
+    """A sparse affine map, followed by ``relu**power`` unless the power is 0."""
+
+    rows: Ints
+    columns: Ints
+    values: Floats
+    bias: Floats
+    power: int
 
 
 @jit
@@ -25,16 +37,9 @@ def add_sparse(
 
 
 @jit
-def apply_layer(
-    rows: Ints,
-    columns: Ints,
-    values: Floats,
-    bias: Floats,
-    power: int,
-    inputs: Floats,
-    outputs: Floats,
-) -> None:
-    """One layer on aligned ``(neurons, LANES)`` tables, then ``relu**power`` if that is not 0."""
+def apply_layer(layer: Layer, inputs: Floats, outputs: Floats) -> None:
+    """One layer on aligned ``(neurons, LANES)`` tables."""
+    rows, columns, values, bias, power = layer
     given, results, k = vectors(inputs), vectors(outputs), 0
     for row in range(len(bias)):
         for lane in range(LANES):

@@ -68,7 +68,7 @@ def determinant(A: Sequence[Sequence[T]]) -> T:
 
 
 def _cofactor(A: Sequence[Sequence[T]], i: int, j: int) -> T:
-    minor = [[*row[:j], *row[j + 1 :]] for k, row in enumerate(A) if k != i]
+    minor = [[*A[k][:j], *A[k][j + 1 :]] for k in range(len(A)) if k != i]
     return (-1.0) ** (i + j) * determinant(minor)
 
 

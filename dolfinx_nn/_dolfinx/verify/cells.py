@@ -30,7 +30,8 @@ class Holders(NamedTuple):
 
 def table(e: FiniteElement, X: Floats, order: int = 0) -> Floats:
     """``(derivatives, ..., ndofs, entries)``: the basis at ``(..., tdim)`` reference points."""
-    values = e.tabulate(order, np.ascontiguousarray(X.reshape(-1, X.shape[-1]), e.dtype))
+    flat = np.ascontiguousarray(X.reshape(-1, X.shape[-1]), e.dtype)
+    values = np.asarray(e.tabulate(order, flat))
     return np.reshape(values, values.shape[:1] + X.shape[:-1] + values.shape[2:])
 
 

@@ -11,6 +11,7 @@ import torch
 import ufl
 from dolfinx import fem, mesh
 from torch import Tensor, nn
+from ufl.core.expr import Expr
 
 from dolfinx_nn._dolfinx.extract import Source, check_cell_type, extract, leaves, unpack
 from dolfinx_nn._dolfinx.report import Report, merge
@@ -23,12 +24,10 @@ from dolfinx_nn._mpi.collectives import raise_together
 from dolfinx_nn._mpi.partition import Numbering
 from dolfinx_nn._space import Floats
 
-Named = Mapping[str, fem.Function | ufl.core.expr.Expr | mesh.MeshTags]
+Named = Mapping[str, fem.Function | Expr | mesh.MeshTags]
 
 
-def verify(
-    model: nn.Module, u: Source | ufl.core.expr.Expr | Named, *args: Any, **kwargs: Any
-) -> Report:
+def verify(model: nn.Module, u: Source | Expr | Named, *args: Any, **kwargs: Any) -> Report:
     """Compare a model with a field at every DOF coordinate, and inside every cell. Collective.
 
     Args:
@@ -48,7 +47,7 @@ def verify(
     parts: Any = model
     if isinstance(u, Mapping):
         tags = {name: field for name, field in u.items() if isinstance(field, mesh.MeshTags)}
-        fields = {name: field for name, field in u.items() if name not in tags}
+        fields: dict[str, Any] = {name: field for name, field in u.items() if name not in tags}
         if not fields:
             raise ValueError("The dict needs a Function or an expression, which names the mesh.")
         msh = _mesh_of(next(iter(fields.values())))
@@ -61,7 +60,7 @@ def verify(
             raise ValueError(f"The model has {len(parts.times)} steps, but the list has {len(u)}.")
         return _merge(verify(model, step, t=t) for step, t in zip(u, parts.times))
     sampler = _sampler(model, *args, **kwargs)
-    if isinstance(u, ufl.core.expr.Expr) and not isinstance(u, fem.Function):
+    if isinstance(u, Expr) and not isinstance(u, fem.Function):
         return _verify_expression(sampler, u)
     return _verify_functions(sampler, u)
 
@@ -73,8 +72,8 @@ def _sampler(model: nn.Module, *args: Any, **kwargs: Any) -> Sampler:
     return sampler
 
 
-def _mesh_of(expression: ufl.core.expr.Expr) -> mesh.Mesh:
-    domain = ufl.domain.extract_unique_domain(expression)
+def _mesh_of(expression: Expr) -> mesh.Mesh:
+    domain: Any = ufl.domain.extract_unique_domain(expression)
     return mesh.Mesh(domain.ufl_cargo(), domain)
 
 
@@ -101,7 +100,7 @@ def _verify_functions(sampler: Sampler, u: Source) -> Report:
     return _report(cells, truths, evaluate, len(c) * first)
 
 
-def _verify_expression(sampler: Sampler, expression: ufl.core.expr.Expr) -> Report:
+def _verify_expression(sampler: Sampler, expression: Expr) -> Report:
     msh = _mesh_of(expression)
     check_cell_type(msh)
     with raise_together(msh.comm):

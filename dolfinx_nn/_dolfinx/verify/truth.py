@@ -170,7 +170,7 @@ class FunctionTruth:
     def _nodes(self, owned: int) -> Places:
         """The DOF coordinates, or Lagrange's where the basis has none."""
         e, first = self._element, self._block.dofmap[:, 0]
-        if not e.interpolation_is_identity or len(e.points) != e.dim:
+        if not e.interpolation_is_identity or np.shape(e.points)[0] != e.dim:
             return Places(self._cells.reference.lattice(max(e.embedded_superdegree, 1)))
         # Of the cells that share a DOF, one is enough.
         places = np.arange(first.size).reshape(first.shape)
