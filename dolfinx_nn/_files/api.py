@@ -78,7 +78,8 @@ def load(
 def _check_loadable(model: nn.Module, source: Source) -> None:
     """Load the model's own data, as from a file."""
     # The user's modules may stand at any depth, as that of a corrected surrogate does.
-    children = (pair for module in model.modules() for pair in module.named_children())
+    ours = (module for module in model.modules() if isinstance(module, Model))
+    children = (pair for module in ours for pair in module.named_children())
     modules = {
         name: copy.deepcopy(child) for name, child in children if name in ("branch", "model")
     }
