@@ -14,6 +14,7 @@ import numpy.typing as npt
 
 Floats = npt.NDArray[np.float64]
 Ints = npt.NDArray[np.integer[Any]]
+Mask = npt.NDArray[np.bool_]
 MAX_ENTRIES = 2**31 - 1
 """The most cells, nodes or DOFs in one process."""
 

@@ -69,6 +69,12 @@ def test_other_degrees(name, cell, degree):
     check(field(name, cell, degree=degree), 1e-11)
 
 
+def test_moments_whose_quadrature_points_lie_on_facets():
+    u = field("RT", "tetrahedron", degree=3)
+    net = dnn.to_torch(u)
+    assert distance(dnn.to_function(lambda x: net(x), u.function_space).x.array, u.x.array) < 1e-12
+
+
 @pytest.mark.parametrize(("name", "cell"), [("N1curl", "tetrahedron"), ("RT", "quadrilateral")])
 def test_dolfinx_evaluates_alike(name, cell):
     u = field(name, cell, "distorted")

@@ -13,7 +13,7 @@ from dolfinx_nn._dolfinx.elements import UflElement, basix_element, transformati
 from dolfinx_nn._dolfinx.extract import cell_dofs, dof_numbering, leaves, stored_components
 from dolfinx_nn._dolfinx.limits import Samples, from_inside
 from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._space import RANKS, SCALAR, Floats, Ints, Mesh, Transformations, ValueMap
+from dolfinx_nn._space import RANKS, SCALAR, Floats, Ints, Mask, Mesh, Transformations, ValueMap
 from dolfinx_nn._symbolic.tabulate import images, jacobians
 
 
@@ -55,7 +55,7 @@ class _Rule(NamedTuple):
 
     Attributes:
         X: ``(npoints, tdim)`` the points.
-        shared: Whether neighbouring cells share DOFs.
+        dimensions: ``(npoints,)`` that of the entity whose DOFs read each point.
         point_groups: ``(npoints,)``.
         dof_groups: ``(ndofs,)``. A DOF reads only the points of its own group.
         matrix: From ``(entries * npoints,)`` reference values to DOFs. None if they are the same.
@@ -64,7 +64,7 @@ class _Rule(NamedTuple):
     """
 
     X: Floats
-    shared: bool
+    dimensions: Ints
     point_groups: Ints
     dof_groups: Ints
     matrix: Floats | None = None
@@ -75,7 +75,7 @@ class _Rule(NamedTuple):
 def _rule(ufl_element: UflElement) -> _Rule:
     if ufl_element.is_quadrature:
         X = np.array(ufl_element.custom_quadrature()[0], np.float64)
-        return _Rule(X, False, np.arange(len(X)), np.arange(len(X)))
+        return _Rule(X, np.full(len(X), X.shape[1]), np.arange(len(X)), np.arange(len(X)))
     e = basix_element(ufl_element)
     if e.interpolation_nderivs or ufl_element.family_name == "real":
         raise ValueError(
@@ -90,8 +90,9 @@ def _rule(ufl_element: UflElement) -> _Rule:
         point_groups, dof_groups = np.arange(len(counts)).repeat(counts), np.empty(e.dim, np.int64)
         for group, dofs in enumerate(dofs for entities in e.entity_dofs for dofs in entities):
             dof_groups[dofs] = group
+    dimensions = np.arange(len(e.x)).repeat([sum(map(len, entities)) for entities in e.x])
     back = transformations(e, inverse=True)
-    return _Rule(X, not e.discontinuous, point_groups, dof_groups, matrix, value_map(e), back)
+    return _Rule(X, dimensions, point_groups, dof_groups, matrix, value_map(e), back)
 
 
 class _Leaf:
@@ -116,10 +117,8 @@ class _Leaf:
         used[self._groups] = True
         targets = np.flatnonzero(used[:, rule.point_groups])
         piola = rule.value_map.name != "identity"
-        # On a surface, even the normal components that cells share are in different directions.
-        bent_away = piola and CELLS[mesh.cell].tdim < mesh.gdim
-        if extent is not None and (not rule.shared or bent_away):
-            self.samples = from_inside(mesh, rule.X, targets, extent)
+        if extent is not None and (ambiguous := _ambiguous(rule, mesh)).any():
+            self.samples = from_inside(mesh, rule.X, ambiguous, targets, extent)
         else:
             x = images(mesh, rule.X).reshape(-1, mesh.gdim)[targets]
             self.samples = Samples(x, np.ones(len(x)), targets)
@@ -155,8 +154,21 @@ class _Leaf:
         groups[cells, self.rule.point_groups[points]] = True
         return torch.from_numpy(groups[self._groups])
 
-    def _no_groups(self) -> np.ndarray:
+    def _no_groups(self) -> Mask:
         return np.zeros((self._shape[0], self.rule.dof_groups.max() + 1), bool)
+
+
+def _ambiguous(rule: _Rule, mesh: Mesh) -> Mask:
+    """Which points another cell may answer for, although it does not share the DOFs that read them.
+
+    These are a discontinuous element's nodes on facets, and those of some quadrature rules.
+    """
+    cell = CELLS[mesh.cell]
+    facets = (cell.planes[:, 0] + rule.X @ cell.planes[:, 1:].T < 1e-6).sum(axis=1)
+    # On a surface, even the components that cells share are along different directions.
+    if rule.value_map.name != "identity" and cell.tdim < mesh.gdim:
+        return facets > 0
+    return np.maximum(cell.tdim - facets, 0) < rule.dimensions
 
 
 def _pull_back(value_map: ValueMap, J: Floats) -> Floats:

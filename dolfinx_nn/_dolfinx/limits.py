@@ -13,7 +13,7 @@ from scipy.special import comb
 
 from dolfinx_nn._geometry.geometry import build_geometry
 from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._space import Floats, Ints, Mesh
+from dolfinx_nn._space import Floats, Ints, Mask, Mesh
 from dolfinx_nn._symbolic.tabulate import images, jacobians
 
 EPS = 2.0**-52
@@ -49,12 +49,13 @@ def reference_rounding(mesh: Mesh, rates: Floats) -> Floats:
     return EPS * np.einsum("cg,cg->c", rates, size)
 
 
-def from_inside(mesh: Mesh, X: Floats, targets: Ints, extent: float) -> Samples:
+def from_inside(mesh: Mesh, X: Floats, on_boundary: Mask, targets: Ints, extent: float) -> Samples:
     """The samples for some of the images of reference points.
 
     Args:
         mesh: The cells.
         X: ``(npoints, tdim)``.
+        on_boundary: ``(npoints,)``: which of them need a limit.
         targets: The images that are wanted, each as ``cell * npoints + point``.
         extent: The largest coordinate of the model's mesh. Its cells may be that large, and then
             round a point that much.
@@ -66,7 +67,6 @@ def from_inside(mesh: Mesh, X: Floats, targets: Ints, extent: float) -> Samples:
     step = np.minimum(np.maximum(step, CLEARANCE * rounding), 0.125)
     # An extrapolation from k points errs by step**k, which need not be less than the rounding.
     counts = np.clip(np.ceil(np.log(rounding) / np.log(step)), 2, 6).astype(np.int64)
-    on_boundary = (cell.planes[:, 0] + X @ cell.planes[:, 1:].T).min(axis=1) < 1e-6
     counts = np.where(on_boundary[points], counts[cells], 1)
     inward = (cell.vertices.mean(axis=0) - X) * on_boundary[:, None]
     tangents = (jacobians(mesh, X) @ inward[..., None]).reshape(-1, mesh.gdim)[targets]

@@ -51,6 +51,7 @@ def to_sequential(net: Network, *, basis: bool = False) -> Layered:
         entries of the value, then the real and imaginary parts.
 
     Raises:
+        TypeError: If the model is no whole Network.
         ValueError: If no such network exists, or it is not supported or beyond the limits.
     """
     degree = _check(net, basis)
@@ -137,6 +138,12 @@ def _basis_layer(
 def _check(net: Network, basis: bool) -> int:
     """Refuse what cannot be built, and return the highest degree."""
     check_whole(net)
+    if not isinstance(net, Network):
+        raise TypeError(
+            f"Layers are written for one Network, and not for a {type(net).__name__}. Take one "
+            "part, such as series[i], fields[name] or surrogate.network(mu), or interpolate it "
+            "with to_function."
+        )
     space, mesh = net.space, net.space.mesh
     cell, degree = CELLS[mesh.cell], max(block.element.degree for block in space.blocks)
     advice = " The Network itself is exact; for layers, interpolate into continuous Lagrange "

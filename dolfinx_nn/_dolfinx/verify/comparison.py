@@ -11,9 +11,9 @@ from mpi4py import MPI
 from dolfinx_nn._dolfinx.limits import CLEARANCE
 from dolfinx_nn._dolfinx.report import Check, merge
 from dolfinx_nn._dolfinx.verify.cells import Cells
-from dolfinx_nn._dolfinx.verify.truth import Mask, Places, Truth
+from dolfinx_nn._dolfinx.verify.truth import Places, Truth
 from dolfinx_nn._mpi.collectives import allgather_rows, any_rank, raise_together
-from dolfinx_nn._space import Floats, Ints
+from dolfinx_nn._space import Floats, Ints, Mask
 
 Evaluate = Callable[[Floats], tuple[np.ndarray, Mask]]
 """From ``(n, gdim)`` points to ``(batch, n, entries)`` values, and which points have no cell."""

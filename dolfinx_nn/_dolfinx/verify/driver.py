@@ -19,10 +19,10 @@ from dolfinx_nn._dolfinx.sampling import Sampler, sampler_of
 from dolfinx_nn._dolfinx.verify.cells import Cells
 from dolfinx_nn._dolfinx.verify.comparison import Comparison, Evaluate
 from dolfinx_nn._dolfinx.verify.expression import ExpressionTruth
-from dolfinx_nn._dolfinx.verify.truth import FunctionTruth, Leaf, Mask, TagTruth, Truth, with_ghosts
+from dolfinx_nn._dolfinx.verify.truth import FunctionTruth, Leaf, TagTruth, Truth, with_ghosts
 from dolfinx_nn._mpi.collectives import raise_together
 from dolfinx_nn._mpi.partition import Numbering
-from dolfinx_nn._space import Floats
+from dolfinx_nn._space import Floats, Mask
 
 Named = Mapping[str, fem.Function | Expr | mesh.MeshTags]
 

@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 
 import basix
 import numpy as np
-import numpy.typing as npt
 from dolfinx import fem, la, mesh
 from mpi4py import MPI
 
@@ -14,9 +13,7 @@ from dolfinx_nn._dolfinx.elements import basix_element
 from dolfinx_nn._dolfinx.extract import stored_components
 from dolfinx_nn._dolfinx.sampling import Precision
 from dolfinx_nn._dolfinx.verify.cells import Cells, table
-from dolfinx_nn._space import RANKS, Block, Floats, Ints
-
-Mask = npt.NDArray[np.bool_]
+from dolfinx_nn._space import RANKS, Block, Floats, Ints, Mask
 
 
 class Expected(NamedTuple):
