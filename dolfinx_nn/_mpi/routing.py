@@ -87,14 +87,14 @@ class Router:
             left = np.flatnonzero(dispatch.route.reverse().send(doubtful).take(dispatch.places))
         for distance in sorted({0.0, reach}):
             if any_rank(self._comm, len(left)):
-                transfer = self._ask(x.take(left, axis=0), eps, distance)
+                transfer = self._ask(x.take(left, axis=0), eps, distance, self._outlines.box)
                 transfers.append(transfer._replace(points=left[transfer.points]))
                 left = np.delete(left, transfer.points)
         return Assignment(dispatch, found, transfers, left)
 
     def distances(self, x: Floats, eps: float) -> Floats:
         """How far points outside are from the mesh. Collective."""
-        transfer, distances = self._ask(x, eps, np.inf), np.full(len(x), np.inf)
+        transfer, distances = self._ask(x, eps, np.inf, None), np.full(len(x), np.inf)
         distances[transfer.points] = -transfer.scores
         return distances
 
@@ -114,14 +114,14 @@ class Router:
         route = Route.plan(comm, counts)
         return Dispatch(places, route, route.send(ordered))
 
-    def _ask(self, x: Floats, eps: float, reach: float) -> Transfer:
+    def _ask(self, x: Floats, eps: float, reach: float, box: Floats | None) -> Transfer:
         """Send each point to all ranks that may hold it, and choose the best answer."""
         comm, rounding = self._comm, relative_rounding(self._index.geometry.kind, eps)
         points, ranks = self._outlines.candidates(x, rounding, reach)
         route = Route.plan(comm, np.bincount(ranks, minlength=comm.size))
         asked = route.send(x.take(points, axis=0))
         scores = np.full(len(asked), np.inf)
-        found, _ = locate(self._index, asked, eps, reach, scores)
+        found, _ = locate(self._index, asked, eps, reach, scores, box=box)
         scores = route.reverse().send(scores)
         best, winners = np.full(len(x), -np.finfo(float).max), np.full(len(x), -1)
         np.maximum.at(best, points, scores)

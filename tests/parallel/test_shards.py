@@ -94,6 +94,14 @@ def test_many_scattered_points(cell, n):
     assert distance(joined(ours[1]), COMM.allreduce(theirs[1])) < 1e-10
 
 
+def test_nearest_points_far_away():
+    u = fields.random(meshes.box(COMM, "triangle", 8), 1)
+    u.interpolate(lambda x: x[1])
+    y = own_points(1, 200)
+    x = torch.cat([torch.full_like(y, 1e9), y], 1)
+    assert distance(dnn.to_torch(u, outside="nearest", gather=False)(x), y[:, 0]) < 1e-12
+
+
 def test_bad_input_on_one_rank_is_raised_on_all(u):
     net = dnn.to_torch(u, gather=False)
     with pytest.raises(ValueError, match="Points must have shape"):
