@@ -16,10 +16,15 @@ from ._layers.build import to_sequential as to_sequential
 from ._layers.layered import Layered as Layered
 from ._layers.modules import ReLU2 as ReLU2
 from ._layers.modules import SparseLinear as SparseLinear
+from ._models.expression import Expression as Expression
+from ._models.fields import Fields as Fields
 from ._models.model import Model as Model
+from ._models.moved import Moved as Moved
 from ._models.network import Network as Network
 from ._models.network import NetworkProbe as NetworkProbe
 from ._models.probe import Probe as Probe
+from ._models.series import Series as Series
+from ._models.tags import Tags as Tags
 from ._mpi.shard import Shard as Shard
 from ._surrogates.corrected import Corrected as Corrected
 from ._surrogates.fit import fit as fit

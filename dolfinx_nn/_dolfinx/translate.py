@@ -15,6 +15,7 @@ from ufl.corealg.traversal import unique_post_traversal, unique_pre_traversal
 
 from dolfinx_nn._expressions.bessel import MAX_ORDER
 from dolfinx_nn._expressions.builder import Builder
+from dolfinx_nn._expressions.derivatives import along, differentiate
 from dolfinx_nn._expressions.graph import Graph, Input
 from dolfinx_nn._space import Ints
 
@@ -49,7 +50,11 @@ class Translation(NamedTuple):
 
 
 def translate(
-    expression: Expr, admit: tuple[type, ...] = (), sources: Sequence[Expr] = ()
+    expression: Expr,
+    admit: tuple[type, ...] = (),
+    sources: Sequence[Expr] = (),
+    *,
+    tangential: bool = False,
 ) -> Translation:
     """Translate an expression of Functions, Constants and the coordinates.
 
@@ -57,6 +62,8 @@ def translate(
         expression: It may have any shape, but no free indices.
         admit: Further classes of terminals to take as inputs, such as ``Argument``.
         sources: Terminals that get the first numbers, so that several formulas can share them.
+        tangential: For a curved surface, whose ``SpatialCoordinate`` must be the first source. The
+            inputs are then derivatives of a field that is constant along the normals.
 
     Raises:
         ValueError: If some part has no value at a point. The message names it.
@@ -73,7 +80,7 @@ def translate(
         ):
             raise _refusal(part)
     lowered = apply_derivatives(apply_algebra_lowering(expression))
-    translator = _Translator(SOURCES + admit, list(sources))
+    translator = _Translator(SOURCES + admit, list(sources), tangential)
     for part in unique_post_traversal(lowered):
         translator.add(part)
     outputs = translator.entries[lowered].ravel().tolist()
@@ -92,8 +99,8 @@ def _refusal(part: Expr) -> ValueError:
 class _Translator:
     """Holds the nodes of each UFL expression: an array with its axes, then its free indices."""
 
-    def __init__(self, admitted: tuple[type, ...], sources: list[Expr]) -> None:
-        self.admitted, self.sources = admitted, sources
+    def __init__(self, admitted: tuple[type, ...], sources: list[Expr], tangential: bool) -> None:
+        self.admitted, self.sources, self.tangential = admitted, sources, tangential
         self.builder = Builder()
         self.entries: dict[Expr, Ints] = {}
 
@@ -142,10 +149,9 @@ class _Translator:
                     for value in range(e.dimension())
                 )
             case classes.Grad():
-                # UFL has moved all derivatives onto the terminals.
-                scalar = b.nodes[self._read(operands[0], component[:-1], indices)]
-                assert isinstance(scalar, Input)
-                return b.input(scalar._replace(axes=tuple(sorted((*scalar.axes, component[-1])))))
+                return self._derivative(
+                    e, self._read(operands[0], component[:-1], indices), component[-1]
+                )
         if name not in (*_ELEMENTWISE, *_SWAPPED, "NE"):
             raise _refusal(e)
         given = [self._read(o, component[: self._rank(o)], indices) for o in operands]
@@ -158,6 +164,17 @@ class _Translator:
         if name in _SWAPPED:
             return b.call(_SWAPPED[name], *reversed(given))
         return b.call(_ELEMENTWISE[name], *given)
+
+    def _derivative(self, e: Expr, node: int, axis: int) -> int:
+        """UFL has moved all derivatives onto the terminals, so the node is one or its gradient."""
+        b = self.builder
+        if not (self.tangential and isinstance(e.ufl_operands[0], classes.Grad)):
+            return differentiate(b, [node], along(b, axis))[0]
+        # The gradient of the closest point is the projector onto the surface.
+        return b.sum(
+            b.product(differentiate(b, [node], along(b, k))[0], b.input(Input(0, k, (axis,))))
+            for k in range(e.ufl_shape[-1])
+        )
 
     def _rank(self, e: Expr) -> int:
         return self.entries[e].ndim - len(e.ufl_free_indices)

@@ -22,6 +22,7 @@ from dolfinx_nn._evaluate import tensor
 from dolfinx_nn._evaluate.backend import Backend, choose
 from dolfinx_nn._evaluate.chain import contract, next_derivatives
 from dolfinx_nn._evaluate.cpu import evaluate
+from dolfinx_nn._evaluate.lanes import NO_STEPS, Steps
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import Located
 from dolfinx_nn._symbolic.programs import partials
@@ -52,6 +53,8 @@ def _backend(task: Task, x: Tensor, other: Tensor) -> Backend:
     backend = choose(x, other)
     if task.basis.domain.differentiable and backend is not Backend.TENSOR:
         return Backend.TRACED
+    if task.blend is not None and backend in (Backend.CUDA, Backend.TRANSFORMED):
+        return Backend.TRACED
     # The kernels do not differentiate the projection onto the mesh.
     if task.result.projected and backend is not Backend.TENSOR:
         in_x = task.order > 0 or (x.requires_grad and torch.is_grad_enabled())
@@ -61,9 +64,12 @@ def _backend(task: Task, x: Tensor, other: Tensor) -> Backend:
 
 def _on_cpu(task: Task, c: np.ndarray, out: np.ndarray, transpose: bool) -> None:
     cells, X, _ = task.result.located
-    cells, X, geometry = np.asarray(cells), np.asarray(X), task.basis.domain.geometry
+    geometry, steps = task.basis.domain.geometry, NO_STEPS
+    if task.blend is not None:
+        steps = Steps(*map(as_array, task.blend[:2]), task.basis.space.ndofs)
+    where = np.asarray(cells), np.asarray(X), steps
     for plan in task.tabulated or task.basis.plans:
-        evaluate(geometry, plan, task.order, cells, X, c, out, transpose)
+        evaluate(geometry, plan, task.order, where, c, out, transpose)
 
 
 def _run(task: Task, backend: Backend, c: Tensor) -> Tensor:
@@ -128,7 +134,7 @@ class _Transposed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, weights: Tensor, task: Task) -> Tensor:
         _keep(ctx, x, weights, task)
-        total = np.zeros((weights.shape[0], task.basis.space.ndofs, weights.shape[1]))
+        total = np.zeros((weights.shape[0], task.ndofs, weights.shape[1]))
         _on_cpu(task, total, as_array(weights), True)
         return torch.from_numpy(total)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dolfinx_nn._evaluate.lanes import Job, Places, Reals, gather, scatter
+from dolfinx_nn._evaluate.lanes import NO_STEPS, Job, Places, Reals, Steps, gather, scatter
 from dolfinx_nn._evaluate.plan import NO_DOFMAP, NO_MATRIX, Layout, Plan
 from dolfinx_nn._evaluate.products import multiply
 from dolfinx_nn._geometry.geometry import Geometry
@@ -42,8 +42,7 @@ def evaluate(
     geometry: Geometry,
     block: Plan,
     order: int,
-    cells: Ints,
-    X: Floats,
+    where: tuple[Ints, Floats, Steps],
     coefficients: Reals,
     out: Floats,
     transposed: bool = False,
@@ -54,14 +53,13 @@ def evaluate(
         geometry: The cells.
         block: The block.
         order: The order of the derivatives; 0 for values.
-        cells: ``(n,)`` the points' cells.
-        X: ``(n, tdim)`` their reference coordinates.
+        where: The points' ``(n,)`` cells, ``(n, tdim)`` reference coordinates and time steps.
         coefficients: ``(batch, ndofs, parts)``, where complex numbers have two parts.
         out: ``(batch, parts, n, entries of the value, partial derivatives)``.
         transposed: Go the other way: add the product of the transpose and ``out`` to float64
             ``coefficients``.
     """
-    layout = block.layout
+    layout, (cells, X, steps) = block.layout, where
     if block.tabulated is not None:
         width = (0,) * min(block.tabulated.shape[1], 7)
         given = layout.dofmap, block.tabulated, layout.targets, width
@@ -77,8 +75,8 @@ def evaluate(
     if ncells == 0:
         if not transposed:
             out.fill(np.nan)
-    elif len(cells) < 2 * ncells or len(cells) < 8 * LANES:
-        _sweep(recipe, places, layout, coefficients, out, transposed)
+    elif len(cells) < 2 * ncells or len(cells) < 8 * LANES or steps.stride:
+        _sweep(recipe, places, layout, coefficients, out, transposed, steps)
     else:
         # With several points in each cell, it pays to write down all cells' modal coefficients.
         (batch, _, parts), nmodal = coefficients.shape, layout.nmodal
@@ -101,6 +99,7 @@ def _sweep(
     coefficients: Reals,
     out: Floats,
     transposed: bool = False,
+    steps: Steps = NO_STEPS,
 ) -> None:
     """Run a kernel over all points, with the program that a function and its arguments make."""
     program, n = packed(*recipe), len(places.cells)
@@ -110,7 +109,7 @@ def _sweep(
     rows = height(program) + transposed * len(program.outputs) + layout.matrix.shape[1]
     cost = jobs * (len(program.weights) + layout.matrix.size)
     grain = min(max(4_000_000 // (cost + 1) // LANES, 1) * LANES, 8192)
-    kernel, job = scatter if transposed else gather, Job(program, code, places, layout)
+    kernel, job = scatter if transposed else gather, Job(program, code, places, layout, steps)
 
     def work(own: Reals, start: int, stop: int) -> None:
         kernel(job, own, out, workspace(rows), start, stop)

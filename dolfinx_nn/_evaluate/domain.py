@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -103,6 +105,14 @@ class Domain:
         if flat.ndim != 2:
             flat = flat.reshape(-1, self.kind.gdim)
         return Points(self, flat, given.shape[:-1], search(self, flat, outside), outside)
+
+    def together(self, step: str) -> AbstractContextManager[None]:
+        """A block whose errors a shard raises on all ranks. ``step`` names it in messages."""
+        return nullcontext()
+
+    def agree(self, step: str, *values: float) -> Sequence[float]:
+        """Some numbers; on a shard, the maximum of each over the ranks. Collective."""
+        return values
 
     def precision(self, dtype: torch.dtype) -> float:
         """Machine epsilon of points or of the mesh, whichever is coarser."""

@@ -22,6 +22,19 @@ from dolfinx_nn._symbolic.interpreter import Program
 Reals = npt.NDArray[np.floating[Any]]
 _CACHED = 1 << 16
 """An array of fewer entries stays in the cache, and needs no prefetching."""
+_AHEAD = 8
+"""The steps of a series are loaded so many points before they are needed."""
+
+
+class Steps(NamedTuple):
+    """A :class:`Blend` as arrays, and the length of a row of coefficients. Empty without one."""
+
+    rows: Ints = np.empty(0, np.int64)
+    weights: Floats = np.empty((0, 2))
+    stride: int = 0
+
+
+NO_STEPS = Steps()
 
 
 class Places(NamedTuple):
@@ -39,6 +52,7 @@ class Job(NamedTuple):
     code: int
     places: Places
     layout: Layout
+    steps: Steps
 
 
 @inline
@@ -58,7 +72,7 @@ def _begin(job: Job, table: Floats, ids: Ints, owners: Ints, first: int, stop: i
     Returns:
         Whether some point has no cell.
     """
-    program, code, (geometry, cells, X), _ = job
+    program, code, (geometry, cells, X), _, _ = job
     count, lost = min(LANES, stop - first), 0
     for lane in range(count):
         ids[lane], owners[lane] = first + lane, cells[unsigned(first + lane)]
@@ -112,25 +126,30 @@ def mixed_value(mixing: Mixing, orientation: int, j: int, dofs: Ints, values: Re
 
 
 @inline
-def _distribute(rows: Floats, values: Reals, layout: Layout, copy: int, owners: Ints) -> None:
-    """The transpose of :func:`_collect`, added to the DOF values."""
+def _distribute(rows: Floats, values: Reals, job: Job, copy: int, owners: Ints, first: int) -> None:
+    """The transpose of :func:`_collect` or :func:`_collect_steps`, added to the DOF values."""
+    layout, steps = job.layout, job.steps
     mixing, ndofs = layout.mixing, layout.dofmap.shape[2]
-    for lane in range(LANES):
-        if owners[lane] < 0:
-            continue
-        dofs = layout.dofmap[unsigned(owners[lane]), unsigned(copy)]
-        if len(mixing.shifts) == 0:
+    for side in range(2 if steps.stride else 1):
+        for lane in range(LANES):
+            if owners[lane] < 0:
+                continue
+            dofs, start, share = layout.dofmap[unsigned(owners[lane]), unsigned(copy)], 0, 1.0
+            if steps.stride:
+                start = (steps.rows[first + lane] + side) * steps.stride
+                share = steps.weights[first + lane, side]
+            if len(mixing.shifts) == 0:
+                for j in range(ndofs):
+                    values[unsigned(start + dofs[j])] += share * rows[unsigned(j * LANES + lane)]
+                continue
             for j in range(ndofs):
-                values[unsigned(dofs[j])] += rows[unsigned(j * LANES + lane)]
-            continue
-        for j in range(ndofs):
-            turn = unsigned(mixing.orientations[unsigned(owners[lane])] >> mixing.shifts[j] & 7)
-            for k in range(mixing.weights.shape[2]):
-                term = turn, unsigned(j), unsigned(k)
-                if mixing.weights[term] == 0.0:
-                    break
-                dof = unsigned(dofs[unsigned(mixing.columns[term])])
-                values[dof] += mixing.weights[term] * rows[unsigned(j * LANES + lane)]
+                turn = unsigned(mixing.orientations[unsigned(owners[lane])] >> mixing.shifts[j] & 7)
+                for k in range(mixing.weights.shape[2]):
+                    term = turn, unsigned(j), unsigned(k)
+                    if mixing.weights[term] == 0.0:
+                        break
+                    dof = unsigned(start + dofs[unsigned(mixing.columns[term])])
+                    values[dof] += share * mixing.weights[term] * rows[unsigned(j * LANES + lane)]
 
 
 @inline
@@ -161,12 +180,46 @@ def _collect(
             rows[unsigned(row + 3)] = entries[unsigned(flat[unsigned(d + j)]) * parts]
 
 
+@inline
+def _collect_steps(
+    rows: Floats, values: Reals, part: int, job: Job, copy: int, first: int, stop: int
+) -> None:
+    """:func:`_collect`, where each point blends its own two steps."""
+    cells, (starts, weights, stride) = job.places.cells, job.steps
+    dofmap, mixing, ndofs = job.layout.dofmap, job.layout.mixing, job.layout.dofmap.shape[2]
+    flat, entries = dofmap.reshape(-1)[copy * ndofs :], values.reshape(-1)[part:]
+    width, parts = dofmap.shape[1] * ndofs, values.shape[1]
+    for p in range(first, min(first + LANES, stop)):
+        if p + 3 * _AHEAD < stop:
+            prefetch(flat, cells[unsigned(p + 3 * _AHEAD)] * width)
+        if p + _AHEAD < stop and values.size > _CACHED:
+            row = max(cells[unsigned(p + _AHEAD)], 0) * width
+            start = starts[unsigned(p + _AHEAD)] * stride
+            for j in range(ndofs):
+                place = (start + flat[unsigned(row + j)]) * parts
+                prefetch(entries, place)
+                prefetch(entries, place + stride * parts)
+        cell, start = max(cells[unsigned(p)], 0), starts[unsigned(p)] * stride
+        a, b, lane = weights[unsigned(p), 0], weights[unsigned(p), 1], p - first
+        if len(mixing.shifts):
+            dofs, turn = dofmap[cell, copy], mixing.orientations[cell]
+            for j in range(ndofs):
+                early = mixed_value(mixing, turn, j, dofs, values[start:, part])
+                late = mixed_value(mixing, turn, j, dofs, values[start + stride :, part])
+                rows[unsigned(j * LANES + lane)] = a * early + b * late
+            continue
+        for j in range(ndofs):
+            place = (start + flat[unsigned(cell * width + j)]) * parts
+            early, late = entries[unsigned(place)], entries[unsigned(place + stride * parts)]
+            rows[unsigned(j * LANES + lane)] = a * early + b * late
+
+
 @jit
 def gather(
     job: Job, coefficients: Reals, out: Floats, scratch: Floats, start: int, stop: int
 ) -> None:
     """Write the results of the points from ``start`` to ``stop``."""
-    program, code, (_, cells, X), layout = job
+    program, code, (_, cells, X), layout, steps = job
     table, ids, owners = split_workspace(scratch)
     batch, parts, _, nentries, npartials = out.shape
     nmodal, modal, outputs = program.nlinear, 1 + program.ninputs, program.outputs
@@ -188,9 +241,12 @@ def gather(
                         )
                     else:
                         values = coefficients[member]
-                        if X.shape[1]:
-                            _look_through(layout.dofmap, copy, values, later)
-                        _collect(rows, values, part, layout, copy, owners)
+                        if steps.stride:
+                            _collect_steps(rows, values, part, job, copy, first, stop)
+                        else:
+                            if X.shape[1]:
+                                _look_through(layout.dofmap, copy, values, later)
+                            _collect(rows, values, part, layout, copy, owners)
                         change_basis(layout.matrix, vectors(table), raw, modal)
                     execute(program, code, table, program.nshared)
                     width = count if in_order else 1
@@ -206,7 +262,7 @@ def scatter(
     job: Job, coefficients: Reals, weights: Floats, scratch: Floats, start: int, stop: int
 ) -> None:
     """The transpose of :func:`gather`, added to the coefficients."""
-    program, code, (_, cells, X), layout = job
+    program, code, (_, cells, X), layout, steps = job
     table, ids, owners = split_workspace(scratch)
     batch, parts, _, nentries, npartials = weights.shape
     nmodal, outputs, lanes = len(program.outputs), program.outputs, vectors(table)
@@ -234,6 +290,6 @@ def scatter(
                         continue
                     change_basis(layout.matrix.T, lanes, modal, raw)
                     values = coefficients[member]
-                    if X.shape[1]:
+                    if X.shape[1] and not steps.stride:
                         _look_through(layout.dofmap, copy, values, later)
-                    _distribute(rows, values[:, part], layout, copy, owners)
+                    _distribute(rows, values[:, part], job, copy, owners, first)

@@ -19,7 +19,7 @@ from dolfinx_nn._evaluate.matrix import check_size, compress
 from dolfinx_nn._evaluate.outside import Outside
 from dolfinx_nn._evaluate.plan import Plan
 from dolfinx_nn._evaluate.search import SearchResult
-from dolfinx_nn._evaluate.task import Task
+from dolfinx_nn._evaluate.task import Blend, Task
 from dolfinx_nn._evaluate.tensor import basis_rows
 from dolfinx_nn._inputs import TensorLike, as_points
 from dolfinx_nn._symbolic.programs import partials
@@ -51,7 +51,13 @@ class Points:
         self._filled = self.lost[:, None] if result.lost and outside.fill is not None else None
         self._tables: dict[Basis, list[Plan] | None] | None = None
         self._searched: Tensor | None = None
+        self._dtype = x.dtype
         self._attach(x)
+
+    @property
+    def given(self) -> Tensor:
+        """The points in the caller's shape and precision, with which to search again."""
+        return self._given.to(self._dtype).reshape(*self.shape, self.x.shape[1])
 
     @property
     def cells(self) -> Tensor:
@@ -63,22 +69,24 @@ class Points:
         """``(n,)`` bool: which points have no cell."""
         return self.cells < 0
 
-    def field(self, basis: Basis, c: Tensor, order: int) -> Tensor:
+    def field(self, basis: Basis, c: Tensor, order: int, blend: Blend | None = None) -> Tensor:
         """A field's values (order 0) or derivatives, with those of any order in ``x`` and ``c``.
 
         Args:
             basis: The space.
             c: ``(*batch, basis.size)`` coefficients.
             order: How many axes of length ``gdim`` the result gets.
+            blend: Gives each point its own mix of the rows of ``c``. The result has no batch then.
 
         Returns:
             ``(*batch, n, *value_shape, gdim, ...)``, in the dtype of ``c``. A point without a cell
             gets NaN. If it is to be filled later it gets 1, so that no NaN reaches a gradient.
         """
-        y = self._field(basis, c, order)
+        y = self._field(basis, c, order, blend)
         if self._filled is None:
             return y
-        return torch.where(self._filled.reshape((-1,) + (1,) * (y.ndim - c.ndim)), 1.0, y)
+        after = len(basis.space.value_shape) + order
+        return torch.where(self._filled.reshape((-1,) + (1,) * after), 1.0, y)
 
     def finish(self, y: Tensor, value_shape: tuple[int, ...], order: int) -> Tensor:
         """Fill in a model's results outside the mesh, and give its points the caller's shape."""
@@ -151,15 +159,16 @@ class Points:
         # Autograd can tell whether a pass needs the gradient of a view, but not that of a leaf.
         self.x = x.view_as(x) if x.requires_grad else x
 
-    def _field(self, basis: Basis, c: Tensor, order: int) -> Tensor:
+    def _field(self, basis: Basis, c: Tensor, order: int, blend: Blend | None) -> Tensor:
+        c = c if blend is None else c.flatten()
         space, batch, dtype, (n, gdim) = basis.space, c.shape[:-1], c.dtype, self.x.shape
         if dtype.is_complex:
             c = torch.view_as_real(c.resolve_conj())
         if c.dtype not in (torch.float64, torch.float32):
             c = c.float()
-        c = c.reshape(math.prod(batch), space.ndofs, 1 + dtype.is_complex)
-        plans = self._tabulated(basis) if order == 0 and self._tables is not None else None
-        y = derivatives(Task(basis, self.result, order, plans), self.x, c)
+        reusable = order == 0 and self._tables is not None and blend is None
+        task = Task(basis, self.result, order, self._tabulated(basis) if reusable else None, blend)
+        y = derivatives(task, self.x, c.reshape(math.prod(batch), task.ndofs, 1 + dtype.is_complex))
         if dtype.is_complex:
             y = torch.complex(y[:, 0], y[:, 1])
         if order > 1:
@@ -172,6 +181,8 @@ class Points:
         """From its second use on, the values of a basis at these points."""
         cells, X, _ = self.result.located
         if self._tables is None or not (is_eager() and isinstance(cells, np.ndarray)):
+            return None
+        if basis.domain.differentiable:
             return None
         if basis not in self._tables:
             self._tables[basis] = None

@@ -133,20 +133,22 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
 def _modal(points: ReferencePoints, layout: Layout, c: Tensor) -> Tensor:
     """``(..., n, ncopies, nmodal)``: the modal coefficients, from ``(..., ndofs)`` DOF values."""
     dofmap, matrix = cast(tuple[Tensor, ...], layout[:2])
+    read, shared = points.task.read, points.task.blend is None
 
     def of_cells(rows: Callable[[Tensor], Tensor]) -> Tensor:
         dofs = rows(dofmap).long()
         if len(layout.mixing.shifts):
             terms = [
-                c[..., dofs.gather(2, columns[:, None].expand_as(dofs))] * weights[:, None]
+                read(c, dofs.gather(2, columns[:, None].expand_as(dofs))) * weights[:, None]
                 for columns, weights in _mixing_terms(layout.mixing, rows)
             ]
             values = sum(terms[1:], terms[0])
         else:
-            values = c[..., dofs].double()
+            values = read(c, dofs).double()
         return values @ matrix.T if matrix.numel() else values
 
-    if torch.compiler.is_exporting() and 0 < dofmap.numel() * layout.nmodal <= _CHEAP_PRODUCTS:
+    cheap = 0 < dofmap.numel() * layout.nmodal <= _CHEAP_PRODUCTS
+    if shared and cheap and torch.compiler.is_exporting():
         return of_cells(lambda table: table)[..., points.cells, :, :]
     return of_cells(points.rows)
 
@@ -164,7 +166,7 @@ def _mixing_terms(
 
 def _by_forward_mode(task: Task, x: Tensor, c: Tensor) -> Tensor:
     """Higher derivatives outside the mesh, where the field programs lack the projection's."""
-    gdim, lower = x.shape[1], Task(task.basis, task.result, task.order - 1)
+    gdim, lower = x.shape[1], task._replace(order=task.order - 1)
     along = [
         torch.func.jvp(lambda x: derivatives(lower, x, c), (x,), (axis.expand_as(x),))[1]
         for axis in torch.eye(gdim, dtype=x.dtype, device=x.device)
@@ -194,15 +196,16 @@ def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
     """The transpose of :func:`derivatives` as a map of the coefficients."""
     points, basis, (batch, parts) = ReferencePoints(task, x), task.basis, weights.shape[:2]
     weights = torch.where(points.lost[:, None, None], 0.0, weights).permute(3, 4, 0, 1, 2)
-    total = x.new_zeros((batch, parts, max(basis.space.ndofs, 1)))
+    total = x.new_zeros((batch, parts, max(task.ndofs, 1)))
     for i, (_, layout, value_map, _) in enumerate(basis.on(x.device)):
         dofs = points.rows(cast(Tensor, layout.dofmap)).long()
         for entry, copy in basis.plans[i].layout.targets.tolist():
             entries = range(entry, entry + value_map.width(x.shape[1]))
             sums = _basis(points, i, layout, [w for k in entries for w in weights[k].unbind(0)])
-            sums = sums.reshape(batch, parts, dofs[:, 0].numel())
-            total = total.index_add(2, dofs[:, copy].reshape(-1), sums)
-    return total.narrow(2, 0, basis.space.ndofs).transpose(1, 2)
+            places, sums = task.spread(dofs[:, copy], sums)
+            sums = sums.reshape(batch, parts, places.numel())
+            total = total.index_add(2, places.reshape(-1), sums)
+    return total.narrow(2, 0, task.ndofs).transpose(1, 2)
 
 
 def basis_rows(task: Task, x: Tensor) -> tuple[Tensor, Tensor]:

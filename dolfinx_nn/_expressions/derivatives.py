@@ -31,6 +31,24 @@ def jacobian(graph: Graph, inputs: Sequence[Input]) -> Graph:
     return b.graph([i for row in zip(*columns) for i in row], (*graph.shape, len(inputs)))
 
 
+def gradient(graph: Graph, gdim: int, constant: int) -> Graph:
+    """The derivatives in space, along a new last axis. The source ``constant`` has none."""
+    b = Builder()
+    outputs = b.include(graph)
+    columns = [differentiate(b, outputs, along(b, axis, constant)) for axis in range(gdim)]
+    return b.graph([i for row in zip(*columns) for i in row], (*graph.shape, gdim))
+
+
+def along(b: Builder, axis: int, constant: int = -1) -> Callable[[Input], int]:
+    """Gives the derivative of an input along an axis of space."""
+
+    def rate(scalar: Input) -> int:
+        further = scalar._replace(axes=tuple(sorted((*scalar.axes, axis))))
+        return b.zero if scalar.source == constant else b.input(further)
+
+    return rate
+
+
 def _unit(b: Builder, scalar: Input) -> Callable[[Input], int]:
     return lambda other: b.one if other == scalar else b.zero
 

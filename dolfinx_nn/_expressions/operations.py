@@ -9,9 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dolfinx_nn._expressions import portable
 from dolfinx_nn._expressions.bessel import bessel
-from dolfinx_nn._expressions.portable import when_exporting
 
 
 class Operation(NamedTuple):
@@ -50,9 +48,7 @@ OPERATIONS = {
     "multiply": Operation(torch.mul, "nn"),
     "divide": Operation(torch.div, "nn", singular=True),
     "power": Operation(torch.pow, "nn", singular=True),
-    "atan2": Operation(
-        _of_real_parts(when_exporting(torch.atan2, portable.atan2)), "nn", singular=True
-    ),
+    "atan2": Operation(_of_real_parts(torch.atan2), "nn", singular=True),
     "min": Operation(_of_real_parts(torch.minimum), "nn"),
     "max": Operation(_of_real_parts(torch.maximum), "nn"),
     "negative": Operation(torch.neg, "n"),
@@ -65,14 +61,14 @@ OPERATIONS = {
     "ln": Operation(torch.log, "n", singular=True),
     "sin": Operation(torch.sin, "n"),
     "cos": Operation(torch.cos, "n"),
-    "tan": Operation(when_exporting(torch.tan, portable.tan), "n"),
-    "sinh": Operation(when_exporting(torch.sinh, portable.sinh), "n", singular=True),
-    "cosh": Operation(when_exporting(torch.cosh, portable.cosh), "n", singular=True),
+    "tan": Operation(torch.tan, "n"),
+    "sinh": Operation(torch.sinh, "n", singular=True),
+    "cosh": Operation(torch.cosh, "n", singular=True),
     "tanh": Operation(torch.tanh, "n"),
-    "asin": Operation(when_exporting(torch.asin, portable.asin), "n", singular=True),
-    "acos": Operation(when_exporting(torch.acos, portable.acos), "n", singular=True),
-    "atan": Operation(when_exporting(torch.atan, portable.atan), "n"),
-    "erf": Operation(when_exporting(torch.erf, portable.erf), "n"),
+    "asin": Operation(torch.asin, "n", singular=True),
+    "acos": Operation(torch.acos, "n", singular=True),
+    "atan": Operation(torch.atan, "n"),
+    "erf": Operation(torch.erf, "n"),
     "less": Operation(_of_real_parts(torch.lt), "nn", "c"),
     "less_equal": Operation(_of_real_parts(torch.le), "nn", "c"),
     "equal": Operation(torch.eq, "nn", "c"),

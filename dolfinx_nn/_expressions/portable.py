@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 from numpy.polynomial.legendre import leggauss
@@ -11,18 +10,6 @@ from torch import Tensor
 
 _HUGE = 2.0**100
 _POINTS, _WEIGHTS = (array.tolist() for array in leggauss(32))
-
-
-def when_exporting(
-    usual: Callable[..., Tensor], portable: Callable[..., Tensor]
-) -> Callable[..., Tensor]:
-    """PyTorch's own function, but for ``torch.export`` of real numbers."""
-
-    def function(*operands: Tensor) -> Tensor:
-        exporting = torch.compiler.is_exporting() and not operands[0].is_complex()
-        return (portable if exporting else usual)(*operands)
-
-    return function
 
 
 def gauss(panels: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +35,7 @@ def sinh(x: Tensor) -> Tensor:
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     """The angle of a point: from the closest axis, by an iteration that converges cubically."""
-    x = torch.where((x == 0) & (y == 0), 1.0, x)
+    x = torch.where(torch.logical_and(x == 0, y == 0), 1.0, x)
     side = torch.where(y < 0, -1.0, 1.0)
     half_turns = torch.where(y.abs() > x.abs(), 0.5 * side, side * (x < 0))
     angle = half_turns.to(y.dtype) * y.new_tensor(math.pi)

@@ -7,11 +7,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dolfinx_nn._files import layers, networks, surrogates
+from dolfinx_nn._files import layers, networks, results, surrogates
 from dolfinx_nn._files.container import Contents
 from dolfinx_nn._files.networks import Reader
 from dolfinx_nn._layers.layered import Layered
+from dolfinx_nn._models.expression import Expression
+from dolfinx_nn._models.fields import Fields
+from dolfinx_nn._models.moved import Moved
 from dolfinx_nn._models.network import Network
+from dolfinx_nn._models.series import Series
+from dolfinx_nn._models.tags import Tags
+from dolfinx_nn._surrogates.corrected import Corrected
 from dolfinx_nn._surrogates.surrogate import Surrogate
 
 
@@ -25,15 +31,21 @@ class Kind(NamedTuple):
 
 KINDS = {
     "network": Kind(Network, networks.pack, networks.unpack),
+    "expression": Kind(Expression, results.pack, results.unpack),
+    "series": Kind(Series, results.pack, results.unpack),
+    "fields": Kind(Fields, results.pack, results.unpack),
+    "tags": Kind(Tags, results.pack, results.unpack),
     "layered": Kind(
         Layered, lambda m: Contents(*layers.pack(m)), lambda r: layers.unpack(r.source)
     ),
     "surrogate": Kind(Surrogate, surrogates.pack, surrogates.unpack),
+    "corrected": Kind(Corrected, surrogates.pack_corrected, surrogates.unpack_corrected),
 }
 
 
 def pack(model: nn.Module) -> Contents:
     """Any model as plain data."""
+    model = model.frozen() if isinstance(model, Moved) else model
     for name, kind in KINDS.items():
         if isinstance(model, kind.model):
             return kind.pack(model).join(Contents({"kind": name}, {}))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -17,6 +18,9 @@ from dolfinx_nn._models.probe import Probe
 from dolfinx_nn._space import Floats
 from dolfinx_nn._torch import Module
 
+if TYPE_CHECKING:
+    from dolfinx_nn._models.moved import Moved
+
 
 class Model(Module):
     """A function on a mesh, as a PyTorch module.
@@ -28,10 +32,10 @@ class Model(Module):
     Attributes:
         name: The field's name.
         value_shape: Shape of its value at one point.
-        metadata: Your own text about it, such as its units. Files keep it.
+        metadata: Anything about it that JSON can hold, such as its units. Files keep it.
     """
 
-    arguments: ClassVar[tuple[str, ...]] = ()
+    arguments: tuple[str, ...] = ()
     """What a call needs besides the points, such as ``"t"``."""
 
     def __init__(
@@ -44,7 +48,7 @@ class Model(Module):
     ) -> None:
         super().__init__()
         self.domain, self.value_shape, self.name = domain, value_shape, name
-        self.metadata: dict[str, str] = {}
+        self.metadata: dict[str, Any] = {}
         self.policy = checked_outside(outside, tolerance)
         domain.prepare(torch.device("cpu"), self.policy)
 
@@ -123,6 +127,19 @@ class Model(Module):
         """``(...)``: the cell of each point, or -1 beyond ``tolerance`` of the mesh."""
         points = self.search(x, NAN._replace(tolerance=self.tolerance))
         return points.cells.reshape(points.shape)
+
+    def moved(self, displacement: Callable[[Tensor], Tensor]) -> Moved[Self]:
+        """This model on the mesh with displaced nodes, differentiable in the displacement.
+
+        Args:
+            displacement: A vector model, or any module or function of ``(n, gdim)`` points.
+
+        Raises:
+            ValueError: If it folds the mesh.
+        """
+        from dolfinx_nn._models.moved import Moved
+
+        return Moved(self, displacement)
 
     def example_inputs(self) -> dict[str, Tensor]:
         """Arguments with which to trace :meth:`forward`, by name."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import NoReturn
 
@@ -60,6 +61,14 @@ class ShardDomain(Domain):
         if outside.raises and any_rank(self.comm, len(assignment.lost)):
             raise self._refusal(coordinates[assignment.lost], len(flat), eps)
         return ShardPoints(self, flat, given.shape[:-1], assignment, outside)
+
+    def together(self, step: str) -> AbstractContextManager[None]:
+        """A block whose errors are raised on all ranks. Collective."""
+        return raise_together(self.comm, step)
+
+    def agree(self, step: str, *values: float) -> list[float]:
+        """The maximum of each number over the ranks. Collective."""
+        return agree(self.comm, step, *values)
 
     def region(self, cells: TensorLike | None, facets: TensorLike | None, boundary: bool) -> Region:
         """This rank's part of a region."""

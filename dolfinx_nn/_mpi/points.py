@@ -15,6 +15,7 @@ from dolfinx_nn._evaluate.matrix import check_size, compress
 from dolfinx_nn._evaluate.outside import NAN, Outside
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.search import SearchResult
+from dolfinx_nn._evaluate.task import Blend
 from dolfinx_nn._inputs import TensorLike, as_points
 from dolfinx_nn._mpi.collectives import agree, any_rank, raise_together
 from dolfinx_nn._mpi.exchange import send
@@ -103,16 +104,12 @@ class ShardPoints(Points):
         if not any_rank(comm, x is not None):
             return self
         with raise_together(comm):
-            given = as_points(self.as_given() if x is None else x, self.domain.kind.gdim)
+            given = as_points(self.given.detach() if x is None else x, self.domain.kind.gdim)
         if not any_rank(comm, self._differs(given)):
             return self.following(given.reshape(self.x.shape))
         points = self.domain.locate(given, self.outside, given.device)
         points.keep()
         return points
-
-    def as_given(self) -> Tensor:
-        """The points, in the caller's shape."""
-        return self._given.detach().reshape(*self.shape, self.x.shape[1])
 
     def _attach(self, x: Tensor) -> None:
         enabled = torch.is_grad_enabled()
@@ -151,7 +148,13 @@ class ShardPoints(Points):
         places = torch.from_numpy(dispatch.places).long()
         return send(dispatch.route, torch.empty_like(rows).index_copy(0, places, rows))
 
-    def _field(self, basis: Basis, c: Tensor, order: int) -> Tensor:
+    def _field(self, basis: Basis, c: Tensor, order: int, blend: Blend | None) -> Tensor:
         local = basis.with_ghosts(c)
         missing = math.nan if self.outside.fill is None else 1.0
-        return self.on_owners(lambda part: part.field(basis, local, order), c.ndim - 1, missing)
+        if blend is None:
+            return self.on_owners(lambda part: part.field(basis, local, order), c.ndim - 1, missing)
+
+        def answer(part: Points, rows: Tensor, weights: Tensor) -> Tensor:
+            return part.field(basis, local, order, Blend(rows, weights, len(local)))
+
+        return self.on_owners(answer, 0, missing, blend.rows, blend.weights)

@@ -1,0 +1,74 @@
+"""UFL's ``SpatialCoordinate``: the point of the mesh at which fields are evaluated."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.domain import Domain
+from dolfinx_nn._evaluate.outside import Outside
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._evaluate.tables import PerDevice, to_tensor
+from dolfinx_nn._models.moving import MovedPoints
+from dolfinx_nn._space import Block, Space
+from dolfinx_nn._torch import untraced
+
+
+class Coordinates:
+    """The caller's points, or the closest ones on the mesh where those may differ."""
+
+    def __init__(self, domain: Domain) -> None:
+        self.domain = domain
+        self._tables: PerDevice[tuple[Tensor, Tensor]] = PerDevice()
+
+    @cached_property
+    def basis(self) -> Basis:
+        """The space of the geometry, on this process's nodes."""
+        mesh = self.domain.mesh
+        axes = np.arange(mesh.gdim, dtype=np.int32)
+        block = Block(mesh.element, mesh.gdim * mesh.nodes[:, None, :] + axes[:, None])
+        space = Space(mesh, (block,), mesh.x.size, (mesh.gdim,), tuple(axes.tolist()))
+        with untraced():
+            return Basis(self.domain, space)
+
+    def evaluate(self, points: Points, order: int) -> Tensor:
+        """``(n, gdim, gdim, ...)``: the coordinates or their derivatives."""
+        x, gdim = points.x, self.domain.kind.gdim
+        if not self._projects(points.outside):
+            if order == 0:
+                return x
+            identity = torch.eye(gdim, dtype=x.dtype, device=x.device)
+            slope = identity if order == 1 else x.new_zeros((gdim,) * (order + 1))
+            return slope.expand(x.shape[0], *slope.shape)
+        nodes, bounds = self._on(x.device)
+        if isinstance(points, MovedPoints):
+            nodes, bounds = points.nodes, to_tensor(points.domain.bounds, x.device)
+        y = points.field(self.basis, nodes.flatten(), order)
+        # Rounding must not carry a point through a wall, beyond which a root may be NaN.
+        return y if order else y.detach().clamp(*bounds) + (y - y.detach())
+
+    def prepared(self, domain: Domain, device: torch.device, outside: Outside) -> Coordinates:
+        """The coordinates of a domain, with the tables that ``torch.compile`` will read."""
+        own = self if domain is self.domain else Coordinates(domain)
+        if own._projects(outside):
+            own.basis.on(device)
+            own._on(device)
+        return own
+
+    def _projects(self, outside: Outside) -> bool:
+        return outside.reach > 0 or self.domain.tdim < self.domain.kind.gdim
+
+    def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        x, bounds = self.domain.mesh.x, self.domain.bounds
+        return self._tables.get(device, lambda on: (to_tensor(x, on), to_tensor(bounds, on)))
+
+    def __reduce__(self) -> tuple[type[Coordinates], tuple[Domain]]:
+        return Coordinates, (self.domain,)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self

@@ -1,0 +1,150 @@
+"""Several named fields on one mesh."""
+
+from __future__ import annotations
+
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from textwrap import indent
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._inputs import TensorLike
+from dolfinx_nn._models.composite import Composite
+from dolfinx_nn._models.model import Model
+from dolfinx_nn._models.series import Series
+from dolfinx_nn._models.tags import Tags
+from dolfinx_nn._models.times import broadcast
+from dolfinx_nn._optional import needs_dolfinx
+
+if TYPE_CHECKING:
+    from ufl.core.expr import Expr
+
+Time = TensorLike | float | None
+
+
+class Fields(Composite):
+    """Functions, expressions and tags by name. ``to_torch({name: field})`` makes one.
+
+    A call searches once and gives a dict. A Function that several of them use is one parameter.
+    ``keys``, ``values`` and ``items`` list what a call gives, which is all but the facet tags.
+    """
+
+    def __init__(self, models: Mapping[str, Model]) -> None:
+        first = next(iter(models.values()))
+        super().__init__(first.domain, (), "fields")
+        self.named, self._attributes = nn.Module(), {}
+        for name, model in models.items():
+            attribute = name.replace(".", "_")
+            while not attribute or hasattr(self.named, attribute):
+                attribute += "_"
+            self.named.add_module(attribute, model)
+            self._attributes[name], model.name = attribute, name
+        for series in self._series().values():
+            series.named, self.arguments = True, ("t",)
+        self._shared_policy = self.policy
+
+    def __getitem__(self, name: str) -> Any:
+        """One field as a model, with the same parameters, or one set of tags."""
+        if name not in self._attributes:
+            raise KeyError(f"There is no field {name!r}. The names are {list(self._attributes)}.")
+        return getattr(self.named, self._attributes[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._attributes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.keys())
+
+    def keys(self) -> KeysView[str]:
+        """The names of a call's results."""
+        return self._evaluated().keys()
+
+    def values(self) -> ValuesView[Model]:
+        """Their models."""
+        return self._evaluated().values()
+
+    def items(self) -> ItemsView[str, Model]:
+        """Their names and models."""
+        return self._evaluated().items()
+
+    @property
+    def parts(self) -> dict[str, Model]:
+        """All fields and tags."""
+        return {name: self[name] for name in self._attributes}
+
+    @property
+    def tags(self) -> dict[str, Tags]:
+        """The tags of cells and of facets."""
+        return {name: part for name, part in self.parts.items() if isinstance(part, Tags)}
+
+    @property
+    def times(self) -> Tensor | None:
+        """The times of the steps, or None if all fields are steady."""
+        return next((series.times for series in self._series().values()), None)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes."""
+        return self[next(iter(self._attributes))].device
+
+    def append(self, fields: Mapping[str, Expr], t: float) -> None:
+        """Add a step to all fields that depend on time, as :meth:`Series.append`. Collective."""
+        series = self._series()
+        if not series:
+            raise TypeError("No field depends on time. Convert lists of Functions, with times.")
+        if not isinstance(fields, Mapping) or fields.keys() != series.keys():
+            raise ValueError(f"A step is a dict with the keys {list(series)}.")
+        with needs_dolfinx("Appending a step"):
+            from dolfinx_nn._dolfinx.steps import append
+        append([(series[name], fields[name]) for name in series], t)
+
+    def forward(self, x: TensorLike, t: Time = None) -> dict[str, Tensor]:  # type: ignore[override]
+        """The values of all fields. ``t`` is needed if any depends on time."""
+        return self.call(self.search(x), 0, t)
+
+    def grad(self, x: TensorLike, t: Time = None) -> dict[str, Tensor]:  # type: ignore[override]
+        """Their gradients."""
+        return self.call(self.search(x), 1, t)
+
+    def evaluate(self, points: Points, order: int, t: Time = None) -> dict[str, Tensor]:  # type: ignore[override]
+        """The fields or their derivatives at located points."""
+        if t is not None and not self.arguments:
+            raise TypeError("These fields do not depend on time, so they take no t.")
+        return {
+            name: model.evaluate(points, order, *[t][: len(model.arguments)])
+            for name, model in self.items()
+        }
+
+    def call(self, points: Points, order: int, t: Time = None) -> dict[str, Tensor]:  # type: ignore[override]
+        """:meth:`evaluate`, with the caller's shape and fill value."""
+        points = broadcast(points, t) if self.arguments else points
+        results = self.evaluate(points, order, t)
+        return {k: points.finish(y, self[k].value_shape, order) for k, y in results.items()}
+
+    def example_inputs(self) -> dict[str, Tensor]:
+        """Arguments with which to trace :meth:`forward`, by name."""
+        return next(iter(self._series().values()), super()).example_inputs()
+
+    def converted(self) -> None:
+        """Pass a new treatment of outside points on to each field."""
+        super().converted()
+        if self.policy != self._shared_policy:
+            self._shared_policy = self.policy
+            for part in self.parts.values():
+                part.policy = self.policy
+                part.converted()
+
+    def _evaluated(self) -> dict[str, Model]:
+        return {k: m for k, m in self.parts.items() if not (isinstance(m, Tags) and m.on_facets)}
+
+    def _series(self) -> dict[str, Series[Any]]:
+        return {name: part for name, part in self.parts.items() if isinstance(part, Series)}
+
+    def __repr__(self) -> str:
+        lines = "\n".join(f"{name}: {part!r}" for name, part in self.parts.items())
+        return f"Fields(\n{indent(lines, '  ')}\n)"

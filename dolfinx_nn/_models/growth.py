@@ -1,0 +1,35 @@
+"""Add rows to a network's coefficients, at a cost that does not grow with their number."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from dolfinx_nn._models.dirichlet import Dirichlet
+from dolfinx_nn._models.network import Network
+
+
+class Spare:
+    """Room behind the coefficients of some networks. A copy starts without any."""
+
+    def __init__(self) -> None:
+        self._tables: dict[Network, Tensor] = {}
+
+    def append(self, net: Network, row: Tensor) -> None:
+        """Give a network a new parameter with one more row."""
+        old = net.coefficients
+        count, table = len(old), self._tables.get(net)
+        with torch.inference_mode(False), torch.no_grad():
+            if table is None or table.data_ptr() != old.data_ptr() or len(table) <= count:
+                table = self._tables[net] = old.new_zeros(count + 1 + count // 4, old.shape[1])
+                table[:count] = old
+            # Graphs that saved the earlier rows stay valid.
+            table.data[count] = row
+            net.coefficients = nn.Parameter(table[: count + 1], old.requires_grad)
+        if net.dirichlet is not None:
+            held = net.dirichlet.values
+            net.dirichlet = Dirichlet(net.dirichlet.mask, torch.cat([held, row[None].to(held)]))
+        net.converted()
+
+    def __reduce__(self) -> tuple[type[Spare], tuple[()]]:
+        return Spare, ()

@@ -1,0 +1,198 @@
+"""A model on a deformed body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dolfinx_nn._evaluate.outside import Outside
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._evaluate.tables import to_tensor
+from dolfinx_nn._geometry.regions import Region
+from dolfinx_nn._inputs import TensorLike, as_tensor
+from dolfinx_nn._models.composite import Fixed, M, copy_with, networks
+from dolfinx_nn._models.model import Model
+from dolfinx_nn._models.moving import Body, MovedPoints
+from dolfinx_nn._models.probe import Probe
+from dolfinx_nn._models.tags import Tags
+from dolfinx_nn._models.times import broadcast
+from dolfinx_nn._torch import as_array, untraced
+
+Displacement = Callable[[Tensor], Tensor]
+
+
+class Moved(Model, Generic[M]):
+    """A model on its mesh with displaced nodes. :meth:`Model.moved` makes one.
+
+    It follows the displacement's parameters: each call evaluates the displacement at the nodes,
+    and prepares the mesh again if they have changed. On a shard, ``sample``, ``quadrature`` and
+    ``bounds`` are therefore collective.
+
+    Attributes:
+        field: The model on the original mesh.
+        displacement: From ``(n, gdim)`` points of the original mesh to their displacements.
+    """
+
+    def __init__(self, field: M, displacement: Displacement) -> None:
+        super().__init__(field.domain, field.value_shape, field.name)
+        _check(field, displacement)
+        self.field, self.displacement, self.arguments = field, displacement, field.arguments
+        self._state = _State()
+        self.adopt_settings(field)
+        self._update()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes."""
+        return self.field.device
+
+    @property
+    def bounds(self) -> Tensor:
+        """``(2, gdim)``: the corners of a box that holds the deformed body."""
+        return torch.tensor(self._update()[0].domain.bounds)
+
+    def frozen(self) -> M:
+        """A copy of the field on the body as it is now, which no longer has the displacement."""
+        body, field = self._update()[0], self.field
+        moved: dict[int, object] = {id(net.basis): body.basis(net.basis) for net in networks(field)}
+        other = copy_with(field, moved | {id(field.domain): body.domain})
+        other.name = self.name
+        return other.adopt_settings(self)
+
+    def search(self, x: TensorLike, policy: Outside | None = None) -> Points:
+        """Locate points in the body as it is now."""
+        return self._update()[0].domain.locate(x, policy or self.policy, self.device)
+
+    def region(self, cells: TensorLike | None, facets: TensorLike | None, boundary: bool) -> Region:
+        """A region of the body as it is now."""
+        return self._update()[0].domain.region(cells, facets, boundary)
+
+    def at(self, x: TensorLike) -> Probe:
+        """Search for points once for each shape that the body takes."""
+        return _MovedProbe(self, x)
+
+    def evaluate(self, points: Points, order: int, *args: Any, **kwargs: Any) -> Tensor:
+        """The field or its derivatives at located points."""
+        return self.field.evaluate(self._on_body(points), order, *args, **kwargs)
+
+    def call(self, points: Points, order: int, *args: Any, **kwargs: Any) -> Tensor:
+        """:meth:`evaluate`, with the caller's shape and fill value."""
+        if "t" in self.arguments:
+            points = broadcast(points, args[0] if args else kwargs.get("t"))
+        return self.field.call(self._on_body(points), order, *args, **kwargs)
+
+    def example_inputs(self) -> dict[str, Tensor]:
+        """Arguments with which to trace :meth:`forward`, by name."""
+        return self.field.example_inputs() | super().example_inputs()
+
+    def converted(self) -> None:
+        """Also note the displacement's tensors, for which ``torch.export`` passes stand-ins."""
+        super().converted()
+        if isinstance(self.displacement, nn.Module):
+            named = *self.displacement.named_parameters(), *self.displacement.named_buffers()
+            self._state.tensors = dict(named)
+
+    def _on_body(self, points: Points) -> MovedPoints:
+        body, nodes = self._update()
+        if points.domain is not body.domain:
+            points = body.domain.locate(points.given, points.outside, self.device)
+        return MovedPoints(points, body, nodes)
+
+    def _update(self) -> tuple[Body, Tensor]:
+        """The body for the present displacement, and its nodes as a function of that."""
+        original, state = self.field.domain, self._state
+        if torch.compiler.is_exporting():
+            # The search's tables depend on the displacement, so the program holds it fixed.
+            with untraced(), torch.no_grad():
+                nodes = self._nodes(state.tensors)
+        else:
+            nodes = self._nodes(None)
+        with untraced():
+            values = as_array(torch.func.debug_unwrap(nodes).detach())
+        if values.shape != original.mesh.x.shape:
+            raise ValueError("vmap cannot batch displacements, since each needs its own search.")
+        body = state.body
+        changed = body is None or not np.array_equal(values, body.domain.mesh.x)
+        if original.agree("moving a mesh", changed)[0] or body is None:
+            with untraced():
+                state.body = body = Body(original, values)
+            self.domain = body.domain
+        return body, nodes
+
+    def _nodes(self, tensors: dict[str, Tensor] | None) -> Tensor:
+        original, state, d = self.field.domain, self._state, self.displacement
+        x = to_tensor(original.mesh.x, self.device)
+        weight = next(d.parameters(), x) if isinstance(d, nn.Module) else x
+        given = x.clone() if isinstance(d, Model) else x.to(weight.dtype, copy=True)
+        if tensors and isinstance(d, nn.Module):
+            shift = torch.func.functional_call(d, tensors, (given,))
+        elif isinstance(d, Model):
+            if state.probe is None or state.probe.model is not d or state.device != x.device:
+                with untraced():
+                    state.probe, state.device = d.at(given), x.device
+            shift = state.probe()
+        else:
+            shift = d(given)
+        with original.together("a displacement"):
+            if not isinstance(shift, Tensor | np.ndarray):
+                raise TypeError(f"The displacement gives a {type(shift).__name__}, not a tensor.")
+            shift = as_tensor(shift)
+            shift = shift[:, None] if shift.ndim == 1 == self.gdim else shift
+            if shift.shape != x.shape or shift.is_complex():
+                raise ValueError(
+                    f"The displacement must give one real vector of {self.gdim} entries for each "
+                    f"point, but gives {tuple(shift.shape)} {shift.dtype} for {len(x)} points."
+                )
+        return x + shift
+
+
+class _State:
+    """What a moved model keeps between calls. A copy starts afresh."""
+
+    def __init__(self) -> None:
+        self.body: Body | None = None
+        self.probe: Probe | None = None
+        self.device: torch.device | None = None
+        self.tensors: dict[str, Tensor] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _State, (), {"tensors": self.tensors}
+
+
+class _MovedProbe(Probe):
+    """Searches again when the body has moved."""
+
+    model: Moved[Model]
+
+    @property
+    def points(self) -> Points:
+        points, domain = super().points, self.model._update()[0].domain
+        if points.domain is not domain:
+            self._points = points = domain.locate(points.given, points.outside, self.model.device)
+            points.keep()
+        return points
+
+
+def _check(field: Model, displacement: Displacement) -> None:
+    if not callable(displacement) or hasattr(displacement, "ufl_shape"):
+        raise TypeError(
+            "The displacement must be a model, such as to_torch(u), or a function of points, not "
+            f"{type(displacement).__name__}."
+        )
+    if isinstance(displacement, Model) and displacement.arguments:
+        raise TypeError(
+            f"A displacement takes points alone, and this one needs {displacement.arguments}. Of a "
+            "time series, pass one step: series[i]."
+        )
+    for part in field.modules():
+        if isinstance(part, Moved):
+            raise TypeError("The model has been moved already. Move its frozen() copy instead.")
+        if isinstance(part, Fixed) and not isinstance(part, Tags):
+            raise ValueError(
+                f"An expression with {part.name} cannot be moved, since it holds the values of "
+                "the original cells. Move DOLFINx's mesh, and convert the expression then."
+            )

@@ -1,0 +1,171 @@
+"""Fields on displaced nodes, with derivatives in those nodes.
+
+The kernels take the cells' maps as constants. So they give the values, and the tensor route, on
+maps that depend on the nodes, is run only when a derivative in the nodes is asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.domain import Domain, Maps
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._evaluate.tables import to_tensor
+from dolfinx_nn._evaluate.task import Blend
+from dolfinx_nn._symbolic.programs import newton_program
+from dolfinx_nn._torch import Context, is_eager, is_wanted, untraced
+
+
+class Body:
+    """A mesh with displaced nodes, and the bases that have been carried over to it.
+
+    Raises:
+        ValueError: If a cell is degenerate, folded or turned inside out. Collective.
+    """
+
+    def __init__(self, original: Domain, nodes: np.ndarray) -> None:
+        try:
+            self.domain = original.with_nodes(nodes)
+        except ValueError as error:
+            raise ValueError(f"The displacement spoils the mesh. {error}") from error
+        self._bases: dict[Basis, Basis] = {}
+        with original.together("moving a mesh"):
+            flipped = np.flatnonzero(_orientations(original) != _orientations(self.domain))
+            if len(flipped):
+                centre = original.mesh.x[original.mesh.nodes[flipped[0]]].mean(axis=0)
+                raise ValueError(
+                    f"The displacement folds the mesh: it turns {len(flipped)} of its cells inside "
+                    f"out, such as the one that was at {tuple(centre.tolist())}."
+                )
+
+    def basis(self, original: Basis) -> Basis:
+        """The same space on the moved cells."""
+        if original not in self._bases:
+            self._bases[original] = _carried_over(original, self.domain)
+        return self._bases[original]
+
+
+class MovedPoints(Points):
+    """Points in a body. A field that is evaluated there keeps its coefficients, and moves along.
+
+    Attributes:
+        nodes: ``(nnodes, gdim)``: the body's nodes, as a function of the displacement.
+    """
+
+    def __init__(self, points: Points, body: Body, nodes: Tensor) -> None:
+        self._points, self._body, self.nodes = points, body, nodes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._points, name)
+
+    @property
+    def cells(self) -> Tensor:
+        """The cell of each point."""
+        return self._points.cells
+
+    @property
+    def lost(self) -> Tensor:
+        """Which points have no cell."""
+        return self._points.lost
+
+    def field(self, basis: Basis, c: Tensor, order: int, blend: Blend | None = None) -> Tensor:
+        """A field of the original mesh on the body."""
+        points, moved = self._points, self._body.basis(basis)
+
+        def exactly(points: Points, c: Tensor, nodes: Tensor) -> Tensor:
+            domain = _DifferentiableDomain(self._body.domain, nodes)
+            return points.field(_carried_over(moved, domain), c, order, blend)
+
+        if not (is_eager(points.x, c, self.nodes) or torch.compiler.is_exporting()):
+            return exactly(points, c, self.nodes)
+        y = points.field(moved, c, order, blend)
+        if not (self.nodes.requires_grad and torch.is_grad_enabled()):
+            return y
+        return _ShapeDerivatives.apply(
+            y, points.x, c, self.nodes, lambda x, *others: exactly(points.following(x), *others)
+        )
+
+
+class _ShapeDerivatives(torch.autograd.Function):
+    """Passes values on. A function of ``x``, ``c`` and the nodes gives their derivatives."""
+
+    @staticmethod
+    def forward(
+        ctx: Context, y: Tensor, x: Tensor, c: Tensor, nodes: Tensor, exactly: Callable[..., Tensor]
+    ) -> Tensor:
+        ctx.save_for_backward(x, c, nodes)
+        ctx.exactly = exactly
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Context, weights: Tensor) -> tuple[Tensor | None, ...]:
+        # A derivative in x or c depends on the nodes too, which matters if it is differentiated.
+        again = torch.is_grad_enabled()
+        wanted = [(again or k == 2) and is_wanted(ctx, 1 + k) for k in range(3)]
+        found = iter(())
+        if any(wanted):
+            with torch.enable_grad():
+                # The views keep out the paths on which one input depends on another.
+                inputs = [t.view_as(t) if again else t.detach() for t in ctx.saved_tensors]
+                inputs[2].requires_grad_()
+                chosen = [t for t, want in zip(inputs, wanted) if want]
+                y = ctx.exactly(*inputs)
+                found = iter(
+                    torch.autograd.grad(y, chosen, weights, create_graph=again, allow_unused=True)
+                )
+        return None if again else weights, *(next(found) if w else None for w in wanted), None
+
+
+class _DifferentiableDomain(Domain):
+    """A domain whose maps are a function of a tensor that equals its nodes."""
+
+    differentiable = True
+
+    def __init__(self, domain: Domain, nodes: Tensor) -> None:
+        self.__dict__.update(domain.__dict__)
+        self._fixed, self._change = domain, nodes - nodes.detach()
+        self.kind = domain.kind._replace(affine=False)
+
+    def maps(self, device: torch.device, projected: bool = False) -> Maps:
+        fixed = self._fixed.maps(device, projected)
+        within_face = newton_program(self.kind, True) if projected else None
+        return Maps(self._table, fixed.projectors, newton_program(self.kind), within_face)
+
+    @cached_property
+    def _table(self) -> Tensor:
+        device = self._change.device
+        table, matrix = self._fixed.maps(device).table, to_tensor(self.mesh.element.matrix, device)
+        if not len(table):
+            # A rank without cells must take part in the same backward pass as the others.
+            return self._change[:0].sum().expand(1, table.shape[1])
+        change = self._change[to_tensor(self.mesh.nodes, device)].transpose(1, 2) @ matrix.T
+        scale, modal = table[:, :1], table[:, 1:]
+        return torch.cat([scale, modal + scale * change.flatten(1)], 1)
+
+
+def _carried_over(basis: Basis, domain: Domain) -> Basis:
+    """The same space on another domain of the same cells. A shard keeps its exchanges."""
+    other = object.__new__(type(basis))
+    other.__dict__.update(basis.__dict__)
+    for name in ("checksum", "signature"):
+        other.__dict__.pop(name, None)
+    with untraced():
+        Basis.__init__(other, domain, replace(basis.space, mesh=domain.mesh))
+    other.size, other.total = basis.size, basis.total
+    return other
+
+
+def _orientations(domain: Domain) -> np.ndarray:
+    """Whether each cell is right-handed. A surface may turn over without harm."""
+    gdim = domain.kind.gdim
+    if domain.tdim < gdim:
+        return np.empty(0, bool)
+    return np.linalg.slogdet(domain.geometry.inverse_jacobians.reshape(-1, gdim, gdim))[0] > 0

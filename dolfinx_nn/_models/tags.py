@@ -1,0 +1,59 @@
+"""DOLFINx's tags of cells and facets."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._models.composite import Fixed
+from dolfinx_nn._space import Ints
+
+
+class Tags(Fixed):
+    """Tags in a :class:`Fields` model. Called on points, cell tags give the tag, or NaN for none.
+
+    They are held as a piecewise constant field. That of facet tags has an entry for each facet of
+    a cell, and a facet between two cells is tagged in one of them.
+    """
+
+    @property
+    def on_facets(self) -> bool:
+        """Whether these are tags of facets."""
+        return self.value_shape != ()
+
+    def find(self, *values: int) -> Ints:
+        """The cells or facets with any of these tags, for ``sample`` and ``quadrature``.
+
+        A shard gives those of this rank, in global numbers, and is collective.
+
+        Raises:
+            ValueError: If nothing has one of these tags.
+        """
+        net = self.network
+        tags = net.basis.with_ghosts(net.effective()).numpy(force=True)
+        table = tags[net.space.blocks[0].dofmap[:, :, 0]]
+        for value in values:
+            if not self.domain.agree("finding a tag", bool((table == value).any()))[0]:
+                raise ValueError(f"Nothing in {self.name!r} has the tag {value!r}.")
+        found = np.argwhere(np.isin(table, values))
+        if self.is_shard:
+            found[:, 0] += self.domain.cells.first  # type: ignore[attr-defined]
+        return found if self.on_facets else found[:, 0]
+
+    def evaluate(self, points: Points, order: int) -> Tensor:
+        """The tag of each point's cell."""
+        if self.on_facets:
+            raise TypeError(
+                f"{self.name!r} tags facets, so it has no value at a point. Pass its find(tag) as "
+                "the facets of sample or quadrature."
+            )
+        return super().evaluate(points, order)
+
+    def extra_repr(self) -> str:
+        """Describe the tags."""
+        tags = self.network.effective()
+        values = tags[~torch.isnan(tags)].unique().long().tolist()
+        listed = f"{values[0]} to {values[-1]}" if len(values) > 10 else values
+        return f"{self.name!r}, on {'facets' if self.on_facets else 'cells'}: {listed}"

@@ -1,0 +1,171 @@
+"""Models on deformed bodies, against DOLFINx's mesh with the same displaced nodes."""
+
+import copy
+import pickle
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import ufl
+from dolfinx import fem
+from mpi4py import MPI
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import functional_call
+
+import dolfinx_nn as dnn
+from support import fields, meshes, oracle
+from support.fields import distance
+from support.series import TIMES, steps, tagged
+
+COMM = MPI.COMM_SELF
+MESHES = {
+    "triangles": lambda: meshes.box(COMM, "triangle", 2, jitter=0.1, shuffle=True),
+    "rectangles": lambda: meshes.box(COMM, "quadrilateral", 2),
+    "curved": lambda: meshes.box(COMM, "triangle", 2, order=2, warp=fields.bend),
+    "surface": lambda: meshes.box(COMM, "triangle", 2, warp=fields.dome),
+    "tetrahedra": lambda: meshes.box(COMM, "tetrahedron", 1),
+}
+
+
+def shear(x):
+    return 0.3 + 0.1 * x * np.roll(x, 1, axis=0)
+
+
+def displacement(msh):
+    gdim = msh.geometry.dim
+    d = fem.Function(fem.functionspace(msh, ("P", 2, (gdim,))))
+    d.interpolate(lambda x: shear(x[:gdim]))
+    # The formula is quadratic in space, but not in a curved cell's coordinates. Its nodes are DOFs.
+    return dnn.to_torch(d)
+
+
+def move(msh):
+    x = msh.geometry.x[:, : msh.geometry.dim]
+    x += shear(x.T).T
+
+
+def check_derivatives(moved, x, order=0):
+    names, values = zip(*moved.named_parameters())
+    method = moved if order == 0 else Gradient(moved)
+    names = names if order == 0 else [f"model.{name}" for name in names]
+
+    def f(x, *values):
+        return functional_call(method, dict(zip(names, values)), (x,))
+
+    inputs = tuple(torch.as_tensor(t).detach().clone().requires_grad_() for t in (x, *values))
+    assert gradcheck(f, inputs, fast_mode=True)
+    assert gradgradcheck(f, inputs, fast_mode=True)
+    weights = torch.rand_like(f(*inputs))
+    transformed = torch.func.vjp(f, *inputs)[1](weights)
+    for a, b in zip(transformed, torch.autograd.grad(f(*inputs), inputs, weights)):
+        assert distance(a, b) < 1e-10
+
+
+class Gradient(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model.grad(x)
+
+
+@pytest.mark.parametrize("name", MESHES)
+def test_values_and_derivatives(name):
+    torch.manual_seed(0)
+    msh = MESHES[name]()
+    u = fields.random(msh, 2)
+    moved = dnn.to_torch(u).moved(displacement(msh))
+    move(msh)
+    fields.assert_equals(moved, u)
+    moved.tolerance = 0.01 * (name == "surface")
+    x = oracle.sample(u, 1).x[:3]
+    check_derivatives(moved, x)
+    if name in ("triangles", "rectangles"):
+        check_derivatives(moved, x, 1)
+
+
+def test_piola_maps_expressions_and_closest_points():
+    torch.manual_seed(0)
+    msh = MESHES["triangles"]()
+    field = oracle.randomise(fem.Function(fem.functionspace(msh, ("N1curl", 2))))
+    expression = field * ufl.SpatialCoordinate(msh)[0] + ufl.grad(fields.random(msh, 2))
+    moved = dnn.to_torch(expression, outside="nearest").moved(displacement(msh))
+    move(msh)
+    x = [[0.7, 0.6], [1.6, 0.55], [2.0, 2.0]]
+    assert distance(moved(x), dnn.to_torch(expression, outside="nearest")(x)) < 1e-12
+    check_derivatives(moved, torch.tensor(x, dtype=torch.float64))
+
+
+def test_training_a_displacement(tmp_path):
+    msh = meshes.box(COMM, "triangle", 3)
+    u = fem.Function(fem.functionspace(msh, ("P", 1, (2,))))
+    u.interpolate(lambda x: x[:2])
+    shift = torch.nn.Linear(2, 2, dtype=torch.float64)
+    torch.nn.init.zeros_(shift.weight), torch.nn.init.zeros_(shift.bias)
+    moved = dnn.to_torch(u, outside="nearest").requires_grad_(False).moved(shift)
+    x = 0.3 + 0.5 * moved.sample(20, generator=torch.Generator().manual_seed(0))[0]
+    probe, optimiser = (
+        moved.at(x),
+        torch.optim.LBFGS(
+            shift.parameters(), tolerance_change=1e-20, max_iter=50, line_search_fn="strong_wolfe"
+        ),
+    )
+
+    def closure():
+        optimiser.zero_grad()
+        (loss := (probe() - (x - 0.1) / 1.2).square().sum()).backward()
+        return loss
+
+    optimiser.step(closure)
+    assert distance(moved.bounds, np.array([[0.1, 0.1], [1.3, 1.3]])) < 1e-6
+    assert abs(moved.quadrature(1)[1].sum() - 1.44) < 1e-6
+    with torch.no_grad():
+        shift.bias += 0.05
+    dnn.export_onnx(moved, tmp_path / "moved.onnx")
+    (y,) = onnxruntime.InferenceSession(tmp_path / "moved.onnx").run(None, {"x": x.numpy()})
+    assert distance(y, (x - 0.15) / 1.2) < 1e-6
+    dnn.save(moved, tmp_path / "moved.safetensors")
+    copies = copy.deepcopy(moved), pickle.loads(pickle.dumps(moved)), moved.frozen()
+    for other in (*copies, dnn.load(tmp_path / "moved.safetensors"), moved):
+        assert distance(other(x), y) < 1e-13 and other.outside == "nearest"
+
+
+def test_named_fields_in_time():
+    msh = meshes.box(COMM, "triangle", 4)
+    named = {"u": steps(fem.functionspace(msh, ("P", 2))), **tagged(msh)}
+    moved = dnn.to_torch(named, times=TIMES).moved(displacement(msh))
+    move(msh)
+    result = dnn.to_torch(named, times=TIMES)
+    x, t = result.sample(9, cells=result["material"].find(0))[0], np.array([[0.0], [1.0]])
+    for name, y in result(x, t=t).items():
+        assert distance(moved(x, t=t)[name], y) < 1e-13
+    assert moved(x, t=t)["u"].requires_grad
+
+
+def test_refusals():
+    msh = meshes.box(COMM, "triangle", 2)
+    u, d = fields.random(msh, 1), displacement(msh)
+    net, inner = dnn.to_torch(u), torch.tensor([0.5, 0.5], dtype=torch.float64)
+    quadrilaterals = dnn.to_torch(fields.random(MESHES["rectangles"](), 1))
+
+    def push(x, size=0.6):
+        return size * (x == inner).all(1, keepdim=True).double().expand(-1, 2)
+
+    for error, message, call in [
+        (ValueError, "folds", lambda: net.moved(push)),
+        (ValueError, "folds", lambda: quadrilaterals.moved(lambda x: push(x, 0.4))),
+        (ValueError, "degenerate", lambda: net.moved(lambda x: -x)),
+        (ValueError, "one real vector", lambda: net.moved(net)),
+        (TypeError, "to_torch", lambda: net.moved(u)),
+        (TypeError, "one step", lambda: net.moved(dnn.to_torch([u], times=[0]))),
+        (TypeError, "frozen", lambda: net.moved(d).moved(d)),
+        (ValueError, "CellDiameter", lambda: dnn.to_torch(ufl.CellDiameter(msh)).moved(d)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    moved = net.moved(d)
+    d.coefficients.data.mul_(-20)
+    with pytest.raises(ValueError, match="displacement"):
+        moved([0.5, 0.5])

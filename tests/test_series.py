@@ -1,0 +1,210 @@
+"""Fields in space and time."""
+
+import copy
+import pickle
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import ufl
+from dolfinx import fem
+from mpi4py import MPI
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import functional_call
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dolfinx_nn as dnn
+from support import fields, meshes, oracle
+from support.fields import distance
+from support.series import TIMES, between, steps
+
+
+@pytest.fixture(scope="module")
+def msh():
+    return meshes.box(MPI.COMM_SELF, "triangle", 3, jitter=0.1, shuffle=True)
+
+
+@pytest.fixture(scope="module")
+def us(msh):
+    return steps(fem.functionspace(msh, ("P", 2, (2,))))
+
+
+def some_times(n):
+    return np.random.default_rng(0).permutation([*TIMES, *np.linspace(-1, 2, n - len(TIMES))])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_values(msh, dtype):
+    us = steps(fem.functionspace(msh, fields.taylor_hood(msh, 3)), dtype)
+    samples = [oracle.sample(u, 20) for u in us]
+    net, x = dnn.to_torch(us, times=TIMES), samples[0].x
+    values, gradients = (np.array([s[k] for s in samples]) for k in (2, 3))
+    for t in (-1, 0.1, 0.12, 2.0, some_times(len(x)), np.linspace(0.2, 1.9, len(x))):
+        assert distance(net(x, t=t), between(values, t)) < 1e-13
+        assert distance(net.grad(x, t=t), between(gradients, t)) < 1e-11
+    assert distance(net.at(x)(t=TIMES[:, None]), values) < 1e-13
+    assert distance(net(x[0], TIMES), values[:, 0]) < 1e-13
+    assert distance(net[-2](x), values[-2]) < 1e-13
+    assert net(x[:0], t=np.empty(0)).shape == (0, 3)
+
+
+@pytest.mark.parametrize("element", [("N1curl", 2), ("DG", 0), ("RT", 1)])
+def test_other_elements(msh, element):
+    us = steps(fem.functionspace(msh, element))
+    net, listed = dnn.to_torch(us, times=TIMES), dnn.to_torch(us)
+    x, t = net.sample(300)[0], some_times(300)
+    hats = torch.tensor(np.array([np.interp(t, TIMES, unit) for unit in np.eye(5)]))
+    results = net(x, t), torch.einsum("sn,sn...->n...", hats, listed(x))
+    assert distance(*results) < 1e-13
+    gradients = [
+        torch.autograd.grad(y.square().sum(), m.coefficients)[0]
+        for y, m in zip(results, (net, listed))
+    ]
+    assert distance(*gradients) < 1e-10
+
+
+@pytest.mark.parametrize("t", [0.5, [-0.5, 0.0, 0.12, 1.0]])
+@pytest.mark.parametrize("formula", [False, True])
+def test_derivatives(us, t, formula):
+    net = dnn.to_torch([ufl.sin(u[0]) * u for u in us] if formula else us, times=TIMES)
+    x = net.sample(4, generator=torch.Generator().manual_seed(0))[0].requires_grad_()
+    t = torch.tensor(t, dtype=torch.float64, requires_grad=True)
+    ((name, c),) = net.named_parameters()
+
+    def f(x, t, c):
+        return functional_call(net, {name: c}, (x, t))
+
+    assert gradcheck(f, (x, t, c), fast_mode=True, check_forward_ad=True)
+    assert gradgradcheck(f, (x, t, c), fast_mode=True)
+    rate = torch.vmap(torch.func.jacrev(net, 1))(x, t.expand(4))
+    assert distance(rate, (net(x, t + 0.01) - net(x, t)) / 0.01) < 1e-11
+
+
+def test_times_out_of_range(us):
+    net = dnn.to_torch(us, times=TIMES)
+    x = torch.tensor([[0.5, 0.4]] * 3 + [[3.0, 0.0]], dtype=torch.float64)
+    t = torch.tensor([-5, 0, 5, 0], dtype=torch.float64, requires_grad=True)
+    with pytest.raises(ValueError, match=r"from -1\.0 to 2\.0, such as 5"):
+        net(x[0], 5)
+    assert distance(net(x[0], sum([0.1] * 20)), net[-1](x[0])) < 1e-14
+    net.outside = "nearest"
+    assert distance(net(x, t)[[0, 2]], torch.stack([net[0](x[0]), net[-1](x[0])])) < 1e-14
+    assert (torch.autograd.grad(net(x, t).sum(), t)[0] == 0).tolist() == [True, False, True, False]
+    with pytest.raises(ValueError, match="nan"):
+        net(x, np.nan)
+    net.outside = 4.0
+    assert (net(x, t) == 4).all(1).tolist() == [True, False, True, True]
+    assert not net.grad(x, 5.0).any()
+    net.outside = "nan"
+    assert net(x, t).isnan().all(1).tolist() == [True, False, True, True]
+    shared = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+    rates = [torch.autograd.grad(net(p, shared)[:3].sum(), shared)[0] for p in (x, x[:3])]
+    assert distance(*rates) < 1e-13
+
+
+def test_appending(us, msh, tmp_path):
+    u, k, kappa = us[0].copy(), fem.Constant(msh, 0.0), fields.random(msh, 1)
+    named = {"u": u, "energy": k * ufl.inner(u, u)}
+    result = dnn.to_torch(
+        {name: [f] for name, f in named.items()} | {"kappa": kappa}, times=TIMES[:1]
+    )
+    x = oracle.sample(u).x
+    assert distance(result(x, t=-1)["u"], oracle.sample(u).values) < 1e-13
+    for i in range(1, 5):
+        u.x.array[:], k.value = us[i].x.array, i
+        result.append(named, TIMES[i])
+        if i == 2:
+            dnn.save(result, tmp_path / "half.safetensors")
+            result = dnn.load(tmp_path / "half.safetensors")
+    values, t = np.array([oracle.sample(u).values for u in us]), some_times(len(x))
+    for model in (result, copy.deepcopy(result), pickle.loads(pickle.dumps(result))):
+        y = model(x, t=t)
+        assert distance(y["u"], between(values, t)) < 1e-13
+        energies = np.arange(5)[:, None] * np.square(values).sum(2)
+        assert distance(y["energy"], between(energies, t)) < 1e-12
+        assert distance(model["energy"](x, 0.12), between(energies, 0.12)) < 1e-12
+        assert distance(model["energy"][3](x), energies[3]) < 1e-12
+        assert distance(y["kappa"], oracle.sample(kappa).values) < 1e-13
+        assert model.times.tolist() == TIMES.tolist() and len(list(model.parameters())) == 2
+
+
+def test_appending_rarely_copies_the_earlier_steps(us):
+    net, places = dnn.to_torch(us[:1], times=[0]), []
+    for i in range(1, 100):
+        net.append(us[i % 5], i)
+        places.append(net.coefficients.data_ptr())
+    assert np.count_nonzero(np.diff(places)) < 20
+    assert np.array_equal(net.coefficients.detach(), [us[i % 5].x.array for i in range(100)])
+
+
+@pytest.mark.parametrize("t", [50.5, np.linspace(0, 99, 7)])
+def test_a_call_makes_no_pass_over_the_steps(us, t):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args, kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and not function.is_view:
+                sizes.append(result.numel())
+            return result
+
+    net, sizes = dnn.to_torch(us * 20, times=np.arange(100)), []
+    x = net.sample(7)[0]
+    with Watch():
+        net(x, t)
+    assert 0 < max(sizes) <= 2 * len(us[0].x.array)
+
+
+def test_dirichlet_values_of_each_step(us):
+    V = us[0].function_space
+    bc = fem.dirichletbc(np.zeros(2), fem.locate_dofs_geometrical(V, lambda x: x[0] < 1e-9), V)
+    net = dnn.to_torch(us[:4], times=TIMES[:4], bcs=[bc])
+    net.append(us[4], TIMES[4])
+    x, t = torch.tensor([[0.0, 0.3]] * 9), some_times(9)
+    net.coefficients.data.mul_(3)
+    for times in (t, 1.0):
+        assert distance(net(x, times), dnn.to_torch(us, times=TIMES)(x, times)) < 1e-13
+
+
+def test_state_keeps_times_in_double_precision(us):
+    late = dnn.to_torch(us, times=1e9 + TIMES).float()
+    net = dnn.to_torch(us[::-1], times=TIMES)
+    net.load_state_dict(late.state_dict())
+    x = net.sample(5)[0]
+    for model in (late, net):
+        assert distance(model(x, 1e9 + 0.15), dnn.to_torch(us[3])(x)) < 1e-6
+
+
+def test_onnx(us, tmp_path):
+    result = dnn.to_torch({"u": us, "curl": [ufl.curl(u) for u in us]}, times=TIMES)
+    dnn.export_onnx(result, tmp_path / "series.onnx")
+    x, t = result.sample(20)[0], np.append(some_times(18), [7, np.nan])
+    outputs = onnxruntime.InferenceSession(tmp_path / "series.onnx").run(
+        None, {"x": x.numpy(), "t": t}
+    )
+    result.outside = "nan"
+    for output, y in zip(outputs, result(x, t).values()):
+        np.testing.assert_allclose(output, y.detach().reshape(20, -1), atol=1e-11)
+
+
+def test_refusals(us, msh):
+    net, both = dnn.to_torch(us, times=TIMES), dnn.to_torch({"u": us}, times=TIMES)
+    moved = fields.random(meshes.box(MPI.COMM_SELF, "triangle", 3, shuffle=True), 2, (2,))
+    x = net.sample(3)[0]
+    for error, message, call in [
+        (ValueError, "4 times for 5 steps", lambda: dnn.to_torch(us, times=TIMES[:4])),
+        (ValueError, "must increase", lambda: dnn.to_torch(us[:2], times=[1, 1])),
+        (ValueError, "finite", lambda: dnn.to_torch(us[:2], times=[1, np.inf])),
+        (ValueError, "list of steps", lambda: dnn.to_torch(us[0], times=[0])),
+        (TypeError, r"t=t", lambda: net(x)),
+        (TypeError, "Times must be", lambda: net(x, 1j)),
+        (ValueError, "do not broadcast", lambda: net(x, TIMES)),
+        (ValueError, "must increase", lambda: net.append(us[0], 2.0)),
+        (ValueError, "not in the space", lambda: net.append(fields.random(msh, 1, (2,)), 3)),
+        (ValueError, "not in the space", lambda: net.append(moved, 3)),
+        (TypeError, "no expressions", lambda: net.append(2 * us[0], 3)),
+        (TypeError, "Append to those", lambda: both["u"].append(us[0], 3)),
+        (ValueError, "with the keys", lambda: both.append({"v": us[0]}, 3)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    assert len(net) == len(net.coefficients) == 5
