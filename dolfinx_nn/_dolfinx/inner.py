@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import ufl
@@ -53,7 +54,7 @@ class Gram:
         """
         self._given.array[:] = values
         self._solver.solve(self._given, self._result)
-        if (code := self._solver.getConvergedReason()) < 0:
+        if (code := cast(int, self._solver.getConvergedReason())) < 0:
             raise RuntimeError(f"The solve with the inner product failed, with KSP reason {code}.")
         return self._result.array.real.copy()
 

@@ -17,6 +17,7 @@ import torch
 from mpi4py import MPI
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import allgather_rows
@@ -29,6 +30,16 @@ class _Batch(Protocol):
 
 class Operation(torch.autograd.Function):
     """An autograd function with one result, which ``vmap`` calls once for each member."""
+
+    @classmethod
+    def apply(cls, *args: object) -> Tensor:  # type: ignore[override]
+        """Run it, unless a tracer would record its result as a constant."""
+        if torch.jit.is_tracing() or get_proxy_mode() is not None:
+            raise RuntimeError(
+                "A solve or an exchange between ranks runs outside PyTorch, so it cannot be traced "
+                "by torch.jit.trace, torch.export, make_fx or torch.func.linearize."
+            )
+        return super().apply(*args)
 
     @classmethod
     def vmap(  # type: ignore[override]
@@ -85,6 +96,9 @@ class _Linear(Operation):
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[None, Tensor]:
+        if torch.compiler.is_compiling():
+            # As a decorator, this would make every user of MPI import the compiler.
+            return torch.compiler.disable(_Linear.backward)(ctx, gradient)
         return None, ctx.linear.T(join_step(ctx, gradient))
 
     @staticmethod

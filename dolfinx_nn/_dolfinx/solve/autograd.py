@@ -41,7 +41,8 @@ class Call:
 
 def solution(call: Call, guess: Tensor, boundary: Tensor, values: Sequence[Tensor]) -> Tensor:
     """The owned DOFs of ``u``. ``boundary`` is the inputs' part of the Dirichlet values."""
-    return _Solve.apply(call, guess, boundary, *values)
+    recorded = any(value.requires_grad for value in values)
+    return _Solve.apply(call, recorded, guess, boundary, *values)
 
 
 def derivative(
@@ -70,6 +71,7 @@ class _Derivative(Operation):
         _save(ctx, call, output, tensors)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors, gradient = _restore(ctx, incoming)
         state, directions = _split(ctx.term, tensors)
@@ -102,7 +104,9 @@ class _Inverse(Operation):
         assert call.problem is not None
         with call.equation.loaded(_arrays(state), call.background):
             call.problem.jacobian.update(keep_factors=True)
-        return torch.from_numpy(call.problem.jacobian.solve(b.numpy(force=True), transposed))
+        return torch.from_numpy(
+            call.problem.jacobian.solve(b.numpy(force=True), transposed, regular=True)
+        )
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
@@ -111,6 +115,7 @@ class _Inverse(Operation):
         _save(ctx, call, output, [output, *state])
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         (x, *state), gradient = _restore(ctx, incoming)
         y = _Inverse.apply(ctx.call, not ctx.transposed, gradient, *state)
@@ -128,29 +133,32 @@ class _Inverse(Operation):
 
 class _Solve(Operation):
     @staticmethod
-    def forward(call: Call, guess: Tensor, _boundary: Tensor, *values: Tensor) -> Tensor:
+    def forward(
+        call: Call, recorded: bool, guess: Tensor, _boundary: Tensor, *values: Tensor
+    ) -> Tensor:
         assert call.problem is not None
         start, *arrays = _arrays([guess, *values])
-        return torch.from_numpy(call.problem.solve(arrays, start, call.background))
+        return torch.from_numpy(call.problem.solve(arrays, start, call.background, recorded))
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
-        call, _, _, *values = inputs
+        call, _, _, _, *values = inputs
         _save(ctx, call, output, [output, *values])
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         state, gradient = _restore(ctx, incoming)
         adjoint = [(TEST, -_Inverse.apply(ctx.call, True, gradient, *state))]
-        results = _gradients(ctx.call, state, adjoint, ctx.needs_input_grad[2:])
+        results = _gradients(ctx.call, state, adjoint, ctx.needs_input_grad[3:])
         # The Dirichlet values act through the fixed DOFs of u, which the gradient also reads.
         if results[0] is not None:
             results[0] = results[0] + gradient
-        return None, None, *results
+        return None, None, None, *results
 
     @staticmethod
-    def jvp(ctx: Context, _call: None, _guess: Tensor | None, *tangents: Tensor | None) -> Tensor:
-        state = ctx.saved_tensors
+    def jvp(ctx: Context, *all_tangents: Tensor | None) -> Tensor:
+        state, tangents = ctx.saved_tensors, all_tangents[3:]
         change = _difference(state[0].shape, _changes(ctx.call, state, TEST, [], tangents), [])
         response = _Inverse.apply(ctx.call, False, change, *state)
         return _difference(response.shape, tangents[:1], [response])

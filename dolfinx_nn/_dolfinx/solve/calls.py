@@ -18,11 +18,7 @@ from dolfinx_nn._dolfinx.solve.values import Reader, Value
 from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import raise_together
 from dolfinx_nn._space import Floats
-from dolfinx_nn._torch import backward_pass
-
-
-def saves_through_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+from dolfinx_nn._torch import backward_pass, saves_through_hooks
 
 
 class Calls:

@@ -15,7 +15,7 @@ from ufl.algorithms import expand_derivatives, extract_type
 from ufl.algorithms.apply_geometry_lowering import apply_geometry_lowering
 
 from dolfinx_nn._dolfinx.solve.equation import Equation, assemble_owned
-from dolfinx_nn._dolfinx.solve.variables import ConstantVariable, Displacement, Variable
+from dolfinx_nn._dolfinx.solve.variables import ConstantVariable, Displacement, Variable, is_affine
 from dolfinx_nn._space import Floats
 
 # The test function counts as one more variable of the residual.
@@ -122,7 +122,7 @@ class Derivatives:
         return _Compiled(fem.form(form), holders)
 
     def _in_constant(
-        self, form: ufl.Form, constant: fem.Constant, direction: fem.Constant | None
+        self, form: ufl.Form, constant: fem.Constant, direction: ufl.classes.Expr | None
     ) -> ufl.Form:
         """The derivative along a direction, or else the gradient of each cell's part."""
         marked = ufl.variable(constant)
@@ -141,7 +141,7 @@ class Derivatives:
     def _through_jacobian(self, form: ufl.Form) -> ufl.Form:
         """Write cell sizes in terms of the Jacobian, or UFL would take their derivatives for 0."""
         domain = self._equation.mesh.ufl_domain()
-        if domain.is_piecewise_linear_simplex_domain():
+        if is_affine(self._equation.mesh):
             cell = self._equation.mesh.basix_cell()
             ends = basix.geometry(cell)[np.array(basix.topology(cell)[1])]
             edges = ufl.as_matrix((ends[:, 1] - ends[:, 0]).tolist()) * ufl.Jacobian(domain).T

@@ -12,22 +12,21 @@ from ufl.corealg.traversal import unique_pre_traversal
 from ufl.utils.sorting import canonicalize_metadata
 
 
-def as_residual(F: ufl.Form | ufl.equation.Equation, u: fem.Function) -> ufl.Form:
+def as_residual(given: ufl.Form | ufl.equation.Equation, u: fem.Function) -> ufl.Form:
     """``F(u; v)``, from itself, from ``a == L`` or from a form with a trial function.
 
     Raises:
-        TypeError: If ``F`` is no form, or ``u`` no Function.
+        TypeError: If that is no form, or ``u`` no Function.
         ValueError: If they do not belong together, or are not real and in double precision.
     """
-    if isinstance(F, ufl.equation.Equation):
-        F = F.lhs - F.rhs if isinstance(F.rhs, ufl.Form) else F.lhs
-    if not isinstance(F, ufl.Form) or not isinstance(u, fem.Function):
+    if isinstance(given, ufl.equation.Equation):
+        given = given.lhs - given.rhs if isinstance(given.rhs, ufl.Form) else given.lhs
+    if not isinstance(given, ufl.Form) or not isinstance(u, fem.Function):
         raise TypeError(
-            f"Expected a UFL form and a Function, not {type(F).__name__} and {type(u).__name__}. "
-            "For several unknowns, use a mixed element."
+            f"Expected a UFL form and a Function, not {type(given).__name__} and "
+            f"{type(u).__name__}. For several unknowns, use a mixed element."
         )
-    V = u.function_space
-    arguments = F.arguments()
+    F, V, arguments = given, u.function_space, given.arguments()
     if arguments and all(argument.ufl_function_space() == V for argument in arguments):
         F = ufl.replace(F, dict.fromkeys(arguments[1:], u))
     tests = F.arguments()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import numpy as np
 import ufl
 from dolfinx import fem
@@ -23,6 +25,11 @@ SINGULAR = (
 )
 
 
+def to_array(vector: PETSc.Vec) -> Floats:
+    """A copy of a vector's owned entries."""
+    return np.array(vector.array_r, np.float64)
+
+
 class Jacobian:
     """The matrix of the state that was loaded at the last :meth:`update`. All is collective.
 
@@ -36,7 +43,7 @@ class Jacobian:
         self._equation, self._prefix = equation, prefix
         self.form, self.fields = fem.form(J), Fields(equation.unknown.space)
         self.matrix = petsc.create_matrix(self.form)
-        self._given, self._result = self.matrix.createVecs()
+        self._given, self._result = self.matrix.createVecRight(), self.matrix.createVecLeft()
         self._random = np.random.default_rng(equation.comm.rank).random(len(equation.fixed))
         self.ksp = self._new_solver(self.matrix)
         self.direct = self.ksp.getType() == "preonly"
@@ -71,7 +78,7 @@ class Jacobian:
             near = not any_rank(comm, not same or distance > _NEAR * size)
         self._assembled = self._adjoint = None
         self.matrix.zeroEntries()
-        petsc.assemble_matrix(self.matrix, self.form, bcs=self._equation.bcs)
+        petsc.assemble_matrix(self.matrix, self.form, self._equation.bcs)  # type: ignore[arg-type]
         self.matrix.assemble()
         rows = self._times(self._random, False)
         if any_rank(comm, not np.isfinite(rows).all()):
@@ -82,8 +89,10 @@ class Jacobian:
         self.ksp.getPC().setReusePreconditioner(near)
         return not near
 
-    def solve(self, b: Floats, transposed: bool = False) -> Floats:
+    def solve(self, b: Floats, transposed: bool = False, regular: bool = False) -> Floats:
         """Solve on the free DOFs. The others are ignored in ``b``, and zero in the result.
+
+        If the matrix is known to be ``regular``, a residual at rounding level saves the refinement.
 
         Raises:
             RuntimeError: If the matrix is singular, or an iterative solver does not converge.
@@ -91,9 +100,10 @@ class Jacobian:
         b = np.where(self._equation.fixed, 0.0, b)
         if not np.isfinite(self.fields.sizes(b)).all():
             raise RuntimeError("The right-hand side of a linear solve is not finite.")
-        if not self.direct:
-            return self.apply_inverse(b, transposed)
-        x, left = self._refined(b, transposed)
+        x = self.apply_inverse(b, transposed)
+        if not self.direct or (regular and self._solves(x, b, transposed)):
+            return x
+        left = self._refine(x, b, transposed)
         self.require_regular(suspect=left.by_field > NOISE)
         if left.overall > NOISE:
             raise self._singular()
@@ -109,7 +119,7 @@ class Jacobian:
 
     def require_converged(self, ksp: PETSc.KSP) -> None:
         """Raise if the last linear solve failed."""
-        if (code := ksp.getConvergedReason()) >= 0:
+        if (code := cast(int, ksp.getConvergedReason())) >= 0:
             return
         cause = reason_name(PETSc.KSP.ConvergedReason, code)
         if failure := self._equation.comm.allreduce(ksp.getPC().getFailedReason(), max):
@@ -134,7 +144,7 @@ class Jacobian:
         """
         if self.direct and (suspect or not self._probed):
             b = np.where(self._equation.fixed, 0.0, self._random)
-            if self._refined(b, False)[1].by_field > NOISE:
+            if self._refine(self.apply_inverse(b), b, False).by_field > NOISE:
                 raise self._singular()
             self._probed = True
 
@@ -144,12 +154,19 @@ class Jacobian:
         hint = f" Or is pc_type {kind} no exact solver for this matrix?" if inexact else ""
         return RuntimeError(SINGULAR + hint)
 
-    def _refined(self, b: Floats, transposed: bool) -> tuple[Floats, Uncertainty]:
+    def _solves(self, x: Floats, b: Floats, transposed: bool) -> bool:
+        """Whether the residual is rounding, both row by row and beside the right-hand side."""
+        residual, sizes = b - self._times(x, transposed), self.fields.sizes
+        self.matrix.getDiagonal(self._result)
+        with np.errstate(all="ignore"):
+            by_row = sizes(residual / to_array(self._result)) <= 1e-14 * sizes(x)
+        return bool(by_row.all() and sizes(residual).max() <= 1e-9 * sizes(b).max())
+
+    def _refine(self, x: Floats, b: Floats, transposed: bool) -> Uncertainty:
         def correction(x: Floats) -> Floats:
             return self.apply_inverse(b - self._times(x, transposed), transposed)
 
-        x = np.zeros_like(b)
-        return x, refine(x, correction, self._refresh, self.fields)
+        return refine(x, correction, self._refresh, self.fields, last_step=x)
 
     def _refresh(self) -> bool:
         old, self._old_factors = self._old_factors, False
@@ -159,20 +176,21 @@ class Jacobian:
     def _times(self, x: Floats, transposed: bool) -> Floats:
         self._given.array[:] = x
         (self.matrix.multTranspose if transposed else self.matrix.mult)(self._given, self._result)
-        return self._result.array_r.copy()
+        return to_array(self._result)
 
     def _adjoint_solver(self) -> PETSc.KSP:
         """A solver of the transposed matrix, since many preconditioners cannot be transposed."""
-        if self._adjoint is None:
-            x = np.where(self._equation.fixed, 0.0, self._random - 0.5)
-            y = self._times(x, False)
-            if (self.fields.sizes(y - self._times(x, True)) <= 1e-13 * self.fields.sizes(y)).all():
-                self._adjoint = self.ksp
-            elif self._transpose is None:
-                self._transpose = self._new_solver(self.matrix.transpose(PETSc.Mat()))
-            else:
-                self.matrix.transpose(self._transpose.getOperators()[0])
-            self._adjoint = self._adjoint or self._transpose
+        if self._adjoint is not None:
+            return self._adjoint
+        x, sizes = np.where(self._equation.fixed, 0.0, self._random - 0.5), self.fields.sizes
+        y = self._times(x, False)
+        if (sizes(y - self._times(x, True)) <= 1e-13 * sizes(y)).all():
+            self._adjoint = self.ksp
+        elif self._transpose is None:
+            self._adjoint = self._transpose = self._new_solver(self.matrix.transpose(PETSc.Mat()))
+        else:
+            self.matrix.transpose(self._transpose.getOperators()[0])
+            self._adjoint = self._transpose
         return self._adjoint
 
     def _new_solver(self, matrix: PETSc.Mat) -> PETSc.KSP:
@@ -182,6 +200,9 @@ class Jacobian:
         ksp.setFromOptions()
         if ksp.getPC().getType() == "fieldsplit" and len(self.fields.dofs) > 1:
             rows = np.arange(*matrix.getOwnershipRange(), dtype=PETSc.IntType)
-            sets = [PETSc.IS().createGeneral(rows[dofs], matrix.comm) for dofs in self.fields.dofs]
+            sets = [
+                PETSc.IS().createGeneral(rows[dofs].tolist(), matrix.comm)
+                for dofs in self.fields.dofs
+            ]
             ksp.getPC().setFieldSplitIS(*((str(i), part) for i, part in enumerate(sets)))
         return ksp

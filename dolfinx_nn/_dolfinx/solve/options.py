@@ -18,17 +18,17 @@ def register(owner: object, given: Options | None) -> str:
 
     They stay for as long as ``owner`` lives, since nested solvers read theirs at the first solve.
     """
-    options = {"pc_type": "lu", "ksp_rtol": 1e-10} | dict(given or {})
+    options: Options = {"pc_type": "lu", "ksp_rtol": 1e-10, **(given or {})}
     if options["pc_type"] in ("lu", "cholesky"):
         # Pivoting in saddle point problems needs more room than MUMPS reserves by default.
-        direct = {"pc_factor_mat_solver_type": "mumps", "mat_mumps_icntl_14": 200}
-        options = {"ksp_type": "preonly"} | direct | options
+        direct: Options = {"pc_factor_mat_solver_type": "mumps", "mat_mumps_icntl_14": 200}
+        options = {"ksp_type": "preonly", **direct, **options}
     else:
-        options = {"snes_rtol": 1e-10} | options
+        options = {"snes_rtol": 1e-10, **options}
     prefix = f"dolfinx_nn_solver_{next(_numbers)}_"
     database = PETSc.Options(prefix)
     for name, value in options.items():
-        database[name] = value
+        database.setValue(name, value)
     weakref.finalize(owner, _forget, database, list(options))
     return prefix
 
@@ -40,4 +40,4 @@ def reason_name(reasons: type, code: int) -> str:
 
 def _forget(database: PETSc.Options, names: list[str]) -> None:
     for name in names:
-        del database[name]
+        database.delValue(name)

@@ -14,6 +14,7 @@ from dolfinx_nn._space import Floats, Ints
 _TARGET = 1e-12
 _SLOW = 0.1
 _MAX_STEPS = 40
+_TINY = 1e-290
 # Corrections that stay above this fraction of the solution are no rounding errors of a regular
 # system. For a singular one they are about as large as the solution.
 NOISE = 1e-5
@@ -51,6 +52,7 @@ def refine(
     refresh: Callable[[], bool],
     fields: Fields,
     floor: float = 0.0,
+    last_step: Floats | None = None,
 ) -> Uncertainty:
     """Add corrections to ``x`` for as long as they shrink. Collective.
 
@@ -60,18 +62,19 @@ def refine(
         refresh: Factorises the present matrix, and says whether that changed anything.
         fields: The fields of ``x``.
         floor: The size below which a field counts as zero.
+        last_step: The correction that led to ``x``, if it came from the same factorisation.
     """
-    previous, refreshed = None, np.inf
+    previous, refreshed = None if last_step is None else fields.sizes(last_step), np.inf
     for _ in range(_MAX_STEPS):
         step = correction(x)
         x += step
         sizes, scales = fields.sizes(step), fields.sizes(x)
         if not np.isfinite(scales).all():
             return Uncertainty(np.inf, np.inf)
-        scales = np.maximum(scales, max(floor, np.finfo(float).tiny))
+        scales = np.maximum(scales, max(floor, _TINY))
         now = (sizes / scales).max()
-        rate = 1.0 if previous is None or not now else now / (previous / scales).max()
-        if now * min(rate, 1.0) <= _TARGET:
+        rate = 1.0 if previous is None else now / max((previous / scales).max(), now, _TINY)
+        if now * rate <= _TARGET:
             return Uncertainty(_TARGET, _TARGET)
         if previous is not None and rate > _SLOW:
             if now <= 1e3 * _TARGET or now > refreshed / 2 or not refresh():

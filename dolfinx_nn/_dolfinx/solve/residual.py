@@ -58,6 +58,7 @@ class ResidualLoss:
         self._dual = LinearMap(equation.comm, norms.dual, norms.dual)
         self._trace = LinearMap(equation.comm, norms.trace, norms.trace)
 
+    @torch.compiler.disable
     def __call__(self, model: Value, *values: Value, displacement: Value | None = None) -> Tensor:
         """The loss of a model, for these values of the inputs."""
         equation = self._equation
@@ -71,3 +72,7 @@ class ResidualLoss:
         error = state[0] - self._calls.boundary(state) - torch.from_numpy(given)
         own = residual @ self._dual(residual) + error @ self._trace(error)
         return summation(equation.comm)(own)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> ResidualLoss:
+        """Itself, so that a module that holds it can be copied. Calls leave nothing behind."""
+        return self

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 import ufl
 from dolfinx import fem
 from torch import Tensor
@@ -51,6 +52,7 @@ class Solver:
         self._calls = Calls(equation, Problem(equation, petsc_options))
         self._equation, self._gather = equation, gather
 
+    @torch.compiler.disable
     def __call__(
         self, *values: Value, displacement: Value | None = None, guess: Value | None = None
     ) -> Tensor:
@@ -77,6 +79,10 @@ class Solver:
             return owned.clone()
         unknown = self._equation.unknown
         return concatenation(self._equation.comm, unknown.first, unknown.owned)(owned)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Solver:
+        """Itself, so that a module that holds it can be copied. Calls leave nothing behind."""
+        return self
 
     def __repr__(self) -> str:
         """Name the unknown, and count its DOFs and the inputs."""

@@ -17,8 +17,10 @@ from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import allgather_rows, any_rank, raise_together
 from dolfinx_nn._mpi.linear import concatenation, same_points, summation
+from dolfinx_nn._mpi.shard import Shard
 from dolfinx_nn._mpi.training import mark_as_spread, watch_optimisers
 from dolfinx_nn._space import Floats
+from dolfinx_nn._torch import untraced
 
 Value = Tensor | ArrayLike | Callable[[Tensor], Tensor]
 
@@ -31,7 +33,7 @@ class Reader:
         self._interpolation: Interpolation | None = None
         self._nodes: Floats | None = None
 
-    def __call__(self, value: Value, nodes: Floats) -> Tensor:
+    def __call__(self, value: Value | None, nodes: Floats) -> Tensor:
         """A new tensor of the owned DOFs, or of a Constant's values.
 
         Args:
@@ -59,7 +61,7 @@ class Reader:
             return self._as_tensor(self._interpolate(self._interpolation, value))
         return self._from_coefficients(variable, value)
 
-    def _from_coefficients(self, variable: FunctionVariable, value: Value) -> Tensor:
+    def _from_coefficients(self, variable: FunctionVariable, value: object) -> Tensor:
         comm, bs = self._comm, variable.space.dofmap.index_map_bs
         with raise_together(comm):
             tensor = self._as_tensor(value)
@@ -85,15 +87,17 @@ class Reader:
     ) -> Tensor:
         if (c := interpolation.copied(model)) is not None:
             return c
-        comm, functionals = self._comm, interpolation.functionals(model)
+        with untraced():
+            comm, functionals = self._comm, interpolation.functionals(model)
         # Layers give zero where they end. Other faults show in the DOFs, also under ``vmap``.
         x, check = functionals.x, isinstance(model, Layered)
-        if comm.size == 1 or getattr(model, "is_shard", False):
+        if comm.size == 1 or isinstance(model, Shard):
             return functionals(interpolation.values(model, x, check))
         # Each rank evaluates its copy of the model everywhere, and so gets the whole gradient.
         with same_points():
             y = interpolation.values(model, torch.from_numpy(allgather_rows(comm, x)), check)
-        return functionals(concatenation(comm, comm.scan(len(x)) - len(x), len(x)).T(y))
+        first = sum(comm.allgather(len(x))[: comm.rank])
+        return functionals(concatenation(comm, first, len(x)).T(y))
 
     def _as_tensor(self, value: object) -> Tensor:
         try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
-import ufl
 from dolfinx import fem, mesh
 
 from dolfinx_nn._dolfinx.extract import coordinate_element, geometry_dofmap
@@ -82,14 +81,18 @@ class Displacement(FunctionVariable):
         """``(owned cells, points, gdim, tdim)``, at each cell's nodes or once if it is affine."""
         msh, tdim = self._mesh, self._mesh.topology.dim
         element = coordinate_element(msh).basix_element
-        affine = ufl.domain.extract_unique_domain(self.symbol).is_piecewise_linear_simplex_domain()
-        slopes = element.tabulate(1, element.points[: 1 if affine else None])[1:, :, :, 0]
+        slopes = element.tabulate(1, element.points[: 1 if is_affine(msh) else None])[1:, :, :, 0]
         nodes = geometry_dofmap(msh)[: msh.topology.index_map(tdim).size_local]
         corners = msh.geometry.x[:, : msh.geometry.dim][nodes]
         return np.einsum("cng,tpn->cpgt", corners, slopes, optimize=True)
 
 
 Variable = FunctionVariable | ConstantVariable
+
+
+def is_affine(msh: mesh.Mesh) -> bool:
+    """Whether the cells are straight simplices."""
+    return geometry_dofmap(msh).shape[1] == msh.topology.dim + 1
 
 
 def as_variable(symbol: fem.Function | fem.Constant) -> Variable:
