@@ -1,0 +1,101 @@
+"""The solver on any number of ranks gives the serial results, or raises on all of them."""
+
+import pytest
+import torch
+from mpi4py import MPI
+from torch.func import jvp
+
+import dolfinx_nn as dnn
+from support import solves
+from support.solves import error
+
+COMM = MPI.COMM_WORLD
+SENSORS = torch.tensor([[0.3, 0.4], [0.9, 0.2], [0.1, 0.8], [0.6, 0.6], [0.5, 0.1]]).double()
+several_ranks = pytest.mark.skipif(COMM.size == 1, reason="needs several ranks")
+
+
+def flat(tensors):
+    return torch.cat([t.flatten() for t in tensors])
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("gather", [True, False])
+def test_replicated_models_get_the_serial_derivatives(n, gather):
+    def derivatives(comm):
+        case = solves.conduction(solves.square(comm, n))
+        solve, net = dnn.Solver(*case, gather=gather), dnn.to_torch(case.u, gather=gather)
+        model, bend, c = solves.mlp(), solves.mlp(2, 1), torch.tensor([0.7, 1.3]).double()
+        parameters = [*model.parameters(), c.requires_grad_(), *bend.parameters()]
+        x = SENSORS if gather else SENSORS[comm.rank :: comm.size]
+        result = solve(model, c, lambda x: model(x).sin(), displacement=lambda x: bend(x) / 9)
+        gradients = torch.autograd.grad(net(x, result).square().sum(), parameters)
+        (slope,) = torch.autograd.grad(
+            net(x, solve(model, c, model)).square().sum(), c, create_graph=True
+        )
+        return flat([*gradients, *torch.autograd.grad(slope.square().sum(), c)])
+
+    assert error(derivatives(COMM), derivatives(MPI.COMM_SELF)) < 1e-10
+
+
+def test_shards_and_their_coefficients_as_values():
+    case = solves.conduction(solves.square(COMM))
+    solve, (m, c, g) = dnn.Solver(*case), case.inputs
+    net, shard, g = dnn.to_torch(m), dnn.to_torch(m, gather=False), dnn.to_torch(g)
+    weight = torch.ones((), dtype=torch.float64, requires_grad=True)
+
+    def gradient(value, leaf):
+        return torch.autograd.grad(solve(value, c.value, g).square().sum(), leaf)[0]
+
+    expected = gradient(net.coefficients, net.coefficients)
+    for value in (net, lambda x: net(x)):
+        assert error(gradient(value, net.coefficients), expected) < 1e-10
+    for value in (shard, shard.coefficients, lambda x: weight * shard(x)):
+        assert (
+            error(torch.cat(COMM.allgather(gradient(value, shard.coefficients))), expected) < 1e-10
+        )
+    assert error(gradient(lambda x: weight * shard(x), weight), expected @ net.coefficients) < 1e-10
+    m = net.coefficients.detach()
+    _, tangent = jvp(lambda m: solve(m, c.value, g).square().sum(), (m,), (m,))
+    assert error(tangent, expected @ m) < 1e-10
+
+
+def test_a_mixed_problem_with_its_dirichlet_values():
+    def gradient(comm):
+        case, model = solves.channel(solves.square(comm, 2)), solves.mlp(2)
+        result = dnn.Solver(*case)(0.2, model)
+        loss = dnn.to_torch(case.u)(SENSORS, result).square().sum()
+        return flat(torch.autograd.grad(loss, list(model.parameters())))
+
+    assert error(gradient(COMM), gradient(MPI.COMM_SELF)) < 1e-10
+
+
+def test_failures_raise_on_all_ranks():
+    case, model = solves.conduction(solves.square(COMM)), solves.mlp()
+    for cause, options in [
+        ("DIVERGED_MAX_IT after 1 steps", {"snes_max_it": 1}),
+        ("gmres with jacobi.* DIVERGED_MAX_IT", {"pc_type": "jacobi", "ksp_max_it": 1}),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            dnn.Solver(*case, petsc_options=options)(model, [1, 1], model)
+    with pytest.raises(RuntimeError, match="singular"):
+        dnn.Solver(case.F, case.u, case.inputs[:2])(model, [0, 1])
+    with pytest.raises(ValueError, match="finite"):
+        dnn.Solver(*case)(lambda x: 1 / x.sum(1), [1, 1], model)
+
+
+@several_ranks
+def test_ranks_that_differ_raise():
+    solve, model = dnn.Solver(*solves.conduction(solves.square(COMM))), solves.mlp()
+    for values in [(solves.mlp(seed=COMM.rank), [1, 1], model), (model, [1, COMM.rank], model)]:
+        with pytest.raises(ValueError, match="same seed"):
+            solve(*values)
+    with pytest.raises(ValueError, match="gather=False"):
+        solve(model, [1, 1], model)[COMM.rank].backward()
+    with (
+        pytest.raises(ValueError, match="require gradients"),
+        torch.set_grad_enabled(COMM.rank > 0),
+    ):
+        solve(model, [1, 1], model)
+    first, second = (solve(model, [1, k], model).sum() for k in (1, 2))
+    with pytest.raises(RuntimeError, match="backward pass"):
+        (first if COMM.rank else second).backward()
