@@ -1,6 +1,7 @@
 """Random meshes, elements and coefficients against the oracle, on any number of ranks.
 
-``DOLFINX_NN_CASES`` sets the number of cases. Each follows from its seed and the rank count.
+``DOLFINX_NN_CASES`` sets the number of cases. Each follows from its seed and the rank count. In
+serial, every fourth case also goes through ONNX Runtime, or each one if that variable is set.
 """
 
 import os
@@ -13,6 +14,7 @@ from mpi4py import MPI
 
 import dolfinx_nn as dnn
 from support import fields, meshes, oracle
+from support.exported import Exported, flat
 
 COMM = MPI.COMM_WORLD
 EPS = 2.0**-52
@@ -104,14 +106,20 @@ def test_random_field(case, shared_path):
     degree = u.function_space.ufl_element().embedded_superdegree
     slope = in_cell(gradients) + degree**2 / thinnest
     rounding = 8 * EPS * size * slope
+    steep = 1e-11 * slope + 8 * degree**2 * rounding / thinnest
     assert (errors(net(x), values) <= 1e-12 + rounding).all()
-    assert (
-        errors(net.grad(x), gradients) <= 1e-11 * slope + 8 * degree**2 * rounding / thinnest
-    ).all()
+    assert (errors(net.grad(x), gradients) <= steep).all()
     report = dnn.verify(net, u)
     assert report.ok, report
     continuous = all(block.element.continuous for block in net.space.blocks)
     whole = net.gather() if net.is_shard else net
+    if COMM.size == 1 and (case % 4 == 0 or "DOLFINX_NN_CASES" in os.environ):
+        exported = Exported(whole, shared_path, grad=True)
+        y, grad = exported(x).values()
+        assert (in_cell(y - flat(values)) <= 1e-12 + rounding).all()
+        assert (in_cell(grad - flat(gradients, True)) <= steep).all()
+        assert np.isnan(exported(holes)["y"]).all()
+        assert np.isfinite(exported(oracle.sample(u, X=X).x)["y"]).all()
     if (
         whole.affine
         and continuous

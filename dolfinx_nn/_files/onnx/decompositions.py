@@ -51,10 +51,6 @@ def _filled(x: Tensor, value: float, dtype: torch.dtype | None = None, **_: obje
     return torch.full(x.shape, value, dtype=dtype or x.dtype, device=x.device)
 
 
-def _empty(size: list[int], *_: object, dtype: torch.dtype | None = None, **__: object) -> Tensor:
-    return torch.full(size, 0.0, dtype=dtype)
-
-
 def _repeat(x: Tensor, counts: list[int]) -> Tensor:
     x = x[(None,) * (len(counts) - x.ndim)]
     for axis, count in enumerate(counts):
@@ -111,13 +107,11 @@ def _solve(
 
 _REAL: dict[str, Decomposition] = {
     **{name: getattr(portable, name) for name in "acos asin atan atan2 cosh erf sinh tan".split()},
-    "_efficientzerotensor": _empty,
+    "_efficientzerotensor": lambda size, dtype=None, **_: torch.zeros(size, dtype=dtype),
     "_linalg_solve_ex": _solve,
     "_local_scalar_dense": _branch,
     "bucketize": lambda x, keys, **options: _search_sorted(keys, x, **options),
     "diagonal": _diagonal,
-    "empty": _empty,
-    "empty_like": lambda x, **options: _filled(x, 0.0, **options),
     "expm1": _expm1,
     "flip": _flip,
     "full_like": _filled,

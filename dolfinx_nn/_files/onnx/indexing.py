@@ -30,6 +30,11 @@ def _full(graph: Graph, like: Value, size: object, value: Operand, **_: object) 
     return graph("Expand", graph.cast(value, like.dtype), graph.sizes(like.shape))
 
 
+@rule("_new_zeros_with_same_feature_meta", "empty", "empty_like", "empty_strided")
+def _zeros(graph: Graph, like: Value, *_: object, **__: object) -> Value:
+    return _full(graph, like, like.shape, 0)
+
+
 @rule("arange")
 def _range(graph: Graph, like: Value, *limits: float, **_: object) -> Value:
     start, _end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]

@@ -26,6 +26,8 @@ from dolfinx_nn._space import MAX_ENTRIES
 from dolfinx_nn._symbolic.interpreter import Program
 from dolfinx_nn._torch import DispatchMode, fake_mode, untraced
 
+_META = torch.device("meta")
+_QUESTIONS = ("_has_same_storage_numel", "device", "is_same_size")
 _ASSERTIONS = ("_assert_async", "_assert_tensor_metadata", "_linalg_check_errors")
 
 
@@ -34,6 +36,10 @@ class _Entry(NamedTuple):
 
     value: Value | Complex
     writes: int
+
+
+def _has_points(tensor: Tensor) -> bool:
+    return max(tensor.shape, default=0) > MAX_ENTRIES
 
 
 class Recorder(DispatchMode):
@@ -112,12 +118,19 @@ class Recorder(DispatchMode):
         fx.node.map_aggregate((args, kwargs), given.append)
         if name in _ASSERTIONS:
             return None
-        if operator.namespace == "prim" or not any(map(self._varies, given)):
+        if name in _QUESTIONS or not any(map(self._varies, given)):
             return operator(*args, **kwargs)
+        if _META in (item.device if isinstance(item, Tensor) else item for item in given):
+            # Forward mode works out some shapes on this device.
+            with self._fake:
+                return operator(*args, **kwargs)
         with self:
             if name.endswith("_") and not name.endswith("__"):
                 return self._write(name[:-1], args, kwargs)
-            if (result := decompose(operator, name, args, kwargs)) is not NotImplemented:
+            result = operator.decompose(*args, **kwargs)
+            if result is NotImplemented:
+                result = decompose(operator, name, args, kwargs)
+            if result is not NotImplemented:
                 return result
         values, options = fx.node.map_aggregate((args, kwargs), self._argument)
         if name == "nonzero":
@@ -131,6 +144,9 @@ class Recorder(DispatchMode):
                 args[0] + args[0].sum(**kwargs) if name == "cumsum" else operator(*args, **kwargs)
             )
         tensors = [result] if isinstance(result, Tensor) else result
+        if tensors[0].is_floating_point() and not _has_points(tensors[0]):
+            if any(isinstance(operand, Tensor) and _has_points(operand) for operand in given):
+                raise NotImplementedError("a number that depends on several points")
         like = self._described(Value(""), tensors[0])
         if tensors[0].is_complex():
             found = apply_complex(self.graph, name, like, values, options)

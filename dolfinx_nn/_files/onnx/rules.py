@@ -34,6 +34,7 @@ _LINEAR: dict[str, tuple[int, ...]] = {
     ),
     **dict.fromkeys(["add", "copy", "sub"], (0, 1)),
     **dict.fromkeys(["constant_pad_nd", "index_put"], (0, 2)),
+    **dict.fromkeys(["_new_zeros_with_same_feature_meta", "empty", "empty_like"], ()),
     "full": (1,),
     "where": (1, 2),
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -27,12 +29,14 @@ class Frame(NamedTuple):
         offset: From the cell's origin to the point.
         K: The inverse Jacobian.
         X: ``K @ offset``.
+        height: The distance from a flat cell's line or plane, roughly. None unless it has one.
         bend: How far the cell is from its approximation. None if all cells are affine.
     """
 
     offset: Vector
     K: Matrix
     X: Vector
+    height: Tensor | None
     bend: Tensor | None
 
 
@@ -44,21 +48,26 @@ class Tangent(NamedTuple):
         offset: From the image of the reference point to the given point.
         edges: The images of the reference axes.
         K: The inverse Jacobian.
-        converged: Whether the step after this one would be lost in rounding.
     """
 
     change: Vector
     offset: Vector
     edges: Matrix
     K: Matrix
-    converged: Tensor
 
 
 def in_frame(index: TensorIndex, x: Vector, cells: Tensor) -> Frame:
     """Look up the cells' frames."""
-    gdim, row = len(x), v.lookup(index.frames, cells)
-    offset, K = v.subtract(x, row), v.matrix(row[gdim : gdim * (1 + index.cell.tdim)], gdim)
-    return Frame(offset, K, v.apply(K, offset), None if index.kind.affine else row[-1])
+    gdim, tdim, row = len(x), index.cell.tdim, v.lookup(index.frames, cells)
+    offset, K = v.subtract(x, row), v.matrix(row[gdim : gdim * (1 + gdim)], gdim)
+    X, bend = v.apply(K, offset), None if index.kind.affine else row[-1]
+    height = v.total(v.magnitudes(X[tdim:])) if tdim < gdim else None
+    return Frame(offset, K[:tdim], X[:tdim], height, bend)
+
+
+def nodes_of(index: TensorIndex, cells: Tensor) -> Vector:
+    """The ``(nodes per cell, n)`` coordinates of the cells' nodes."""
+    return index.x[index.nodes[cells].long()].permute(2, 1, 0).unbind(0)
 
 
 def vertex_edges(index: TensorIndex, cells: Tensor) -> Matrix:
@@ -75,6 +84,11 @@ def margins(index: TensorIndex, X: Vector) -> Vector:
         along = v.total(entry for entry, factor in zip(X, normal) if factor)
         results.append(constant - along if constant else along)
     return tuple(results)
+
+
+def within(index: TensorIndex, X: Vector, slack: float) -> Tensor:
+    """Whether reference points are in the cell, or at most this far beyond its facets."""
+    return reduce(operator.and_, (margin >= -slack for margin in margins(index, X)))
 
 
 def below_apex(kind: MeshKind, X: Vector) -> Vector:
@@ -102,31 +116,33 @@ def linearise(kind: MeshKind, inputs: Vector, X: Vector) -> Tangent:
     results = tuple(run(newton_program(kind), [*X, *inputs]))
     change, offset, rest = results[:tdim], results[tdim : tdim + gdim], results[tdim + gdim :]
     J, K = v.matrix(rest[: gdim * tdim], tdim), v.matrix(rest[gdim * tdim :], gdim)
-    return Tangent(change, offset, v.transposed(J), K, v.dot(change, change) < negligible(kind, X))
+    return Tangent(change, offset, v.transposed(J), K)
 
 
 def invert(kind: MeshKind, inputs: Vector, X: Vector) -> tuple[Vector, Tensor]:
-    """Newton's method, but for its last step. Also gives the squared length of that step."""
+    """Newton's method, and where it converged."""
     State = tuple[Tensor, Tensor, Vector, Tensor]
 
-    def body(rows: Tensor, state: State) -> State:
-        count, _, X, _ = state
-        change = tuple(run(newton_program(kind), [*X, *rows.unbind(0)])[: len(X)])
-        size = v.dot(change, change)
-        busy = size >= negligible(kind, X)
-        return count + 1, busy.any(), v.choose(busy, below_apex(kind, v.add(X, change)), X), size
+    def body(given: Vector, state: State) -> State:
+        count, _, X, done = state
+        change = tuple(run(newton_program(kind), [*X, *given])[: len(X)])
+        # A point that is done stays, so that no result depends on the other points.
+        X = below_apex(kind, v.add(X, v.scaled(change, (~done).double())))
+        size, limit = v.dot(change, change), negligible(kind, X)
+        return count + 1, ((size >= limit) & ~done).any(), X, done | (size < limit)
 
     count, X = X[0].new_zeros((), dtype=torch.int64), below_apex(kind, X)
-    start = count, count == 0, X, torch.zeros_like(X[0])
-    return while_loop(lambda s: (s[0] < ITERATIONS) & s[1], body, torch.stack(inputs), start)[2:]
+    start = count, count == 0, X, torch.zeros_like(X[0], dtype=torch.bool)
+    given = tuple(row.clone() for row in inputs)
+    return while_loop(lambda s: (s[0] <= ITERATIONS) & s[1], body, given, start)[2:]
 
 
-def claims(index: TensorIndex, X: Vector, K: Matrix, sizes: Vector) -> Tensor:
-    """``(nfacets, n)``: the least of these is :func:`dolfinx_nn._search.ownership.claim`.
+def _claims(index: TensorIndex, X: Vector, K: Matrix, sizes: Vector) -> Tensor:
+    """``(nfacets, n)``: for each facet, the strength that it leaves to the cell's claim.
 
     A facet that a point lies beyond gives its margin plus ``UNCLAIMED``.
     """
-    planes = index.planes.unbind(0)
+    planes = index.reference.planes.unbind(0)
     constant, normal = planes[0], planes[1:]
     noise = v.apply(tuple(map(v.magnitudes, K)), sizes)
     tolerance = (4.0 * EPS * (constant + v.dot(v.magnitudes(normal), noise))).clamp(max=CLEAR)
@@ -136,13 +152,17 @@ def claims(index: TensorIndex, X: Vector, K: Matrix, sizes: Vector) -> Tensor:
     return torch.where(here >= -tolerance, held, here + UNCLAIMED)
 
 
+def affine_claims(index: TensorIndex, x: Vector, frame: Frame) -> Tensor:
+    """``(nfacets, n)``: the least of these is :func:`dolfinx_nn._search.ownership.claim`."""
+    return _claims(index, frame.X, frame.K, v.add(v.magnitudes(frame.offset), v.magnitudes(x)))
+
+
 def bent_claims(
-    index: TensorIndex, frame: Frame, tangent: Tangent, X: Vector
-) -> tuple[Tensor, Vector]:
-    """:func:`claims` in a mesh with bent cells, and the points after Newton's last step."""
-    assert frame.bend is not None
-    bent = frame.bend > 0.0
-    X = v.choose(bent, v.add(X, tangent.change), frame.X)
-    K = tuple(v.choose(bent, *rows) for rows in zip(tangent.K, frame.K))
-    sizes = tuple(2.0 * v.total(v.magnitudes(row)) for row in v.transposed(tangent.edges))
-    return claims(index, X, K, v.choose(bent, sizes, v.magnitudes(frame.offset))), X
+    index: TensorIndex, x: Vector, scale: Tensor, tangent: Tangent, X: Vector
+) -> Tensor:
+    """Likewise, for the point after Newton's step. Unless that is the last needed, none."""
+    spans = tuple(2.0 * v.total(v.magnitudes(row)) for row in v.transposed(tangent.edges))
+    sizes = v.add(spans, v.scaled(v.magnitudes(x), scale))
+    converged = v.dot(tangent.change, tangent.change) < negligible(index.kind, X)
+    claims = _claims(index, v.add(X, tangent.change), tangent.K, sizes)
+    return torch.where(converged, claims, UNCLAIMED)

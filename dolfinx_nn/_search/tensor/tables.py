@@ -30,6 +30,39 @@ class Level(NamedTuple):
     anchors: Tensor
 
 
+class Tree(NamedTuple):
+    """A tree of boxes over cells or facets.
+
+    Attributes:
+        levels: From the top. The last holds the items' own boxes.
+        items: For each of those: a cell, its face, and the node to start from or -1. Newton's
+            method must try every node of a strongly bent cell, so that has an item for each.
+    """
+
+    levels: tuple[Level, ...]
+    items: Tensor
+
+
+class Reference(NamedTuple):
+    """The reference cell.
+
+    Attributes:
+        planes: ``(1 + tdim, nfacets, 1)``. The cell is where ``(1, *X) @ planes >= 0``.
+        faces: For each face onto which a point can be projected, along the second axis: its
+            number, its dimension, a vertex, and edges that span it, padded with zeros.
+        members: For each face of any dimension: which of those faces lie in it.
+        projectors: ``(nfaces, tdim * tdim)`` onto each face.
+        starts: ``(nodes per cell, tdim)`` the nodes, drawn a little towards the centre, since a
+            map may be singular right at one.
+    """
+
+    planes: Tensor
+    faces: Tensor
+    members: Tensor
+    projectors: Tensor
+    starts: Tensor
+
+
 class TensorIndex(NamedTuple):
     """A mesh, prepared for the search.
 
@@ -37,35 +70,30 @@ class TensorIndex(NamedTuple):
         kind: The kind of mesh.
         x: ``(nnodes, gdim)`` coordinates.
         nodes: ``(ncells, nodes per cell)`` rows of ``x``.
-        frames: For each cell: the origin and the inverse Jacobian of its affine approximation;
-            then, unless all cells are affine, its bend.
+        box: ``(2, gdim)`` the corners of a box around the nodes.
+        frames: For each cell: the origin, the inverse Jacobian and the normals of its affine
+            approximation; then, unless all cells are affine, its bend.
         maps: The inputs of :class:`Map` for each cell. None if all are affine.
         neighbours: ``(ncells * nfacets,)`` the cell across each facet, or -1.
         grids: For each of the nested grids: corner, bins per length, bins per axis, first bin.
         seeds: For each bin, a cell to start from, -1 for none, or ``-2 - grid``.
-        levels: The tree of boxes, from the top. The last level holds the cells' own boxes.
-        leaves: The cell in each box of the last level.
-        sizes: ``(ncells,)`` the longest side of each cell's box.
-        planes: ``(1 + tdim, nfacets, 1)``. The reference cell is where ``(1, *X) @ planes >= 0``.
-        faces: For each face onto which a point can be projected, along the second axis: its
-            number, its dimension, a vertex, and edges that span it, padded with zeros.
-        points: ``(nodes per cell, tdim)`` the reference nodes, drawn a little towards the centre.
+        cells: A tree over the cells.
+        boundary: One over the facets without a neighbour. None on a curve or surface.
+        reference: The reference cell's tables.
     """
 
     kind: MeshKind
     x: Tensor
     nodes: Tensor
+    box: Tensor
     frames: Tensor
     maps: Tensor | None
     neighbours: Tensor
     grids: Tensor
     seeds: Tensor
-    levels: tuple[Level, ...]
-    leaves: Tensor
-    sizes: Tensor
-    planes: Tensor
-    faces: Tensor
-    points: Tensor
+    cells: Tree
+    boundary: Tree | None
+    reference: Reference
 
     @property
     def cell(self) -> Cell:
@@ -79,39 +107,71 @@ def build_tensor_index(geometry: Geometry, device: torch.device | str) -> Tensor
     index = build_index(geometry)
     hints, neighbours = index.hints, all_neighbours(index.frames)
     grids = hints.grids[:, [*range(gdim), *range(3, 3 + gdim), *range(6, 6 + gdim), 9]]
-    levels, leaves, sizes = build_levels(geometry, neighbours)
-    frames = [geometry.origins, geometry.inverse_jacobians]
+    frames = [geometry.origins, geometry.inverse_jacobians, geometry.normals]
     if not geometry.kind.affine:
         frames.append(geometry.bend[:, None])
 
-    def tensor(array: Floats | Ints) -> Tensor:
+    def tensor(array: np.ndarray) -> Tensor:
         with untraced():
             return torch.tensor(np.ascontiguousarray(array), device=device)
 
+    def tree(cells: Ints, faces: Ints) -> Tree:
+        items, nodes, bulge = _items(geometry, cells, faces)
+        levels, order = build_levels(mesh.x, nodes, bulge)
+        return Tree(tuple(Level(*map(tensor, level)) for level in levels), tensor(items[order]))
+
+    masks, (outer, facets) = [face[0] for face in cell.faces], np.nonzero(neighbours < 0)
+    facet_faces = np.array([masks.index(1 << facet) for facet in range(len(cell.planes))])
     return TensorIndex(
         kind=geometry.kind,
         x=tensor(mesh.x),
         nodes=tensor(mesh.nodes),
+        box=tensor(np.array([mesh.x.min(0, initial=np.inf), mesh.x.max(0, initial=-np.inf)])),
         frames=tensor(np.hstack(frames)),
         maps=None if geometry.kind.affine else tensor(geometry.maps),
         neighbours=tensor(neighbours.ravel()),
         grids=tensor(grids),
         seeds=tensor(hints.seeds),
-        levels=tuple(Level(*map(tensor, level)) for level in levels),
-        leaves=tensor(leaves),
-        sizes=tensor(sizes),
-        planes=tensor(cell.planes.T[:, :, None]),
-        faces=tensor(_faces(cell, min(cell.tdim, gdim - 1)).T[:, :, None]),
-        points=tensor(0.9 * geometry.points + 0.1 * geometry.points.mean(axis=0)),
+        cells=tree(np.arange(mesh.ncells), np.zeros(mesh.ncells, int)),
+        boundary=tree(outer, facet_faces[facets]) if cell.tdim == gdim else None,
+        reference=Reference(*map(tensor, _reference(cell, gdim, geometry.points))),
     )
 
 
-def _faces(cell: Cell, highest: int) -> Floats:
-    """A row for each face of at most this dimension."""
-    return np.array(
-        [
-            [k, len(edges), *vertex, *edges.ravel(), *np.zeros((highest - len(edges)) * cell.tdim)]
-            for k, (_, vertex, edges) in enumerate(cell.faces)
-            if len(edges) <= highest
-        ]
+def _items(geometry: Geometry, cells: Ints, faces: Ints) -> tuple[Ints, Ints, Floats]:
+    """The ``items`` of a :class:`Tree`, with the nodes and the bulge of each."""
+    mesh, cell = geometry.mesh, CELLS[geometry.kind.cell]
+    masks = (1 << np.arange(len(cell.planes))) @ cell.incidence
+    vertices = [np.flatnonzero(masks & face[0] == face[0]) for face in cell.faces]
+    width = max((len(vertices[face]) for face in np.unique(faces)), default=1)
+    columns = np.array([np.resize(own, width) for own in vertices])
+    items = np.column_stack([cells, faces, np.full(len(cells), -1)]).astype(np.int32)
+    nodes = mesh.nodes[cells[:, None], columns[faces]]
+    bulge = geometry.bulge[cells] if len(geometry.bulge) else np.zeros((len(cells), mesh.gdim))
+    if geometry.spacing.any():
+        count, strong = mesh.nodes.shape[1], geometry.spacing[cells] > 0.0
+        items, nodes, bulge = (
+            table.repeat(np.where(strong, count, 1), axis=0) for table in (items, nodes, bulge)
+        )
+        own = np.flatnonzero(geometry.spacing[items[:, 0]] > 0.0)
+        items[own, 2] = np.arange(len(own)) % count
+        nodes[own] = mesh.nodes[items[own, 0], items[own, 2], None]
+        bulge[own] = geometry.spacing[items[own, 0], None]
+    return items, nodes, bulge
+
+
+def _reference(cell: Cell, gdim: int, points: Floats) -> tuple[np.ndarray, ...]:
+    """The tables of :class:`Reference`."""
+    highest, masks = min(cell.tdim, gdim - 1), np.array([face[0] for face in cell.faces])[:, None]
+    faces = [
+        [number, len(edges), *vertex, *edges.ravel(), *[0] * (highest - len(edges)) * cell.tdim]
+        for number, (_, vertex, edges) in enumerate(cell.faces)
+        if len(edges) <= highest
+    ]
+    return (
+        cell.planes.T[:, :, None],
+        np.transpose(faces)[:, :, None],
+        masks & masks[-len(faces) :].T == masks,
+        np.array([(np.linalg.pinv(edges) @ edges).ravel() for _, _, edges in cell.faces]),
+        points + (cell.vertices.mean(axis=0) - points) * 0.5 / len(points),
     )

@@ -47,12 +47,14 @@ def walk(index: TensorIndex, x: Vector, rounding: float) -> Walk:
     seeds = _seed(index, x, index.grids[0].unbind(0))
     if len(index.grids) > 1:
         seeds = on_active(partial(repeat, _nested_seed, _LEVELS), index, x, seeds)
-    state = _step(index, x, seeds.cells.clamp(min=0))
-    # A point in a bin without cells is hardly worth a walk.
+    state = _step(rounding, index, x, seeds.cells.clamp(min=0))
+    # A point in a bin without a seed is not worth a walk.
     state = state._replace(active=state.active & (seeds.cells >= 0))
-    state = on_active(partial(repeat, _next_step, _STEPS), index, x, state)
+    state = on_active(partial(repeat, partial(_next_step, rounding), _STEPS), index, x, state)
     state = state._replace(active=~state.found & (seeds.cells >= 0))
-    return repeat(partial(_cross, rounding), _CROSSINGS, index, x, state)
+    return repeat(
+        partial(_claim if index.kind.affine else _invert, rounding), _CROSSINGS, index, x, state
+    )
 
 
 def _seed(index: TensorIndex, x: Vector, grid: Vector) -> _Seeds:
@@ -71,50 +73,58 @@ def _nested_seed(index: TensorIndex, x: Vector, seeds: _Seeds) -> _Seeds:
     return _seed(index, x, v.lookup(index.grids, -2 - seeds.cells))
 
 
-def _neighbour(index: TensorIndex, cells: Tensor, facets: Tensor) -> Tensor:
-    return index.neighbours[cells * len(index.cell.planes) + facets].long()
+def _moved(index: TensorIndex, state: Walk, margins: Tensor) -> Walk:
+    """Let the active points cross the facet of their least margin, if it has a neighbour."""
+    ahead = index.neighbours[state.cells * len(margins) + margins.argmin(0)].long()
+    moving = state.active & (ahead >= 0)
+    return state._replace(active=moving, cells=torch.where(moving, ahead, state.cells))
 
 
-def _step(index: TensorIndex, x: Vector, cells: Tensor) -> Walk:
-    """Test the affine approximation of each point's cell, and move on if it lies beyond."""
+def _step(rounding: float, index: TensorIndex, x: Vector, cells: Tensor) -> Walk:
+    """Test the affine approximation of each point's cell."""
     frame = c.in_frame(index, x, cells)
     margins = c.margins(index, frame.X)
     least = reduce(torch.minimum, margins)
-    ahead = _neighbour(index, cells, torch.stack(margins).argmin(0))
-    found = least > CLEAR
-    if frame.bend is None:
-        moving = least < -CLEAR
-    else:
+    found, beyond = least > CLEAR, least < -CLEAR
+    if frame.bend is not None:
         # The approximations of bent cells overlap and leave gaps.
-        moving = least < -CLEAR - 0.5 * frame.bend
-        found = found & (frame.bend == 0.0)
-    if index.cell.tdim < len(x):
-        found = torch.zeros_like(found)
-    moving = moving & (ahead >= 0)
-    return Walk(moving, found, torch.where(moving, ahead, cells), frame.X)
+        found, beyond = found & (frame.bend == 0.0), least < -CLEAR - 0.5 * frame.bend
+    if frame.height is not None:
+        found = found & (frame.height <= rounding * v.largest(x))
+    return _moved(index, Walk(beyond, found, cells, frame.X), torch.stack(margins))
 
 
-def _next_step(index: TensorIndex, x: Vector, state: Walk) -> Walk:
-    return _step(index, x, state.cells)
+def _next_step(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk:
+    return _step(rounding, index, x, state.cells)
 
 
-def _cross(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk:
-    """Ask each point's cell for its exact claim, and cross the facet that denies it."""
-    frame, surface = c.in_frame(index, x, state.cells), index.cell.tdim < len(x)
+def _invert(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk:
+    """Test each point's cell by Newton's method."""
+    frame = c.in_frame(index, x, state.cells)
+    X, converged = c.invert(index.kind, c.newton_inputs(index, frame, state.cells), frame.X)
+    margins = c.margins(index, X)
+    least = reduce(torch.minimum, margins)
+    found = converged & (least > CLEAR) if frame.height is None else torch.zeros_like(converged)
+    doubtful = Walk(converged & ~found & (least >= -CLEAR), found, state.cells, X)
+    state = on_active(partial(_claim, rounding), index, x, doubtful)
+    onward = _moved(index, state._replace(active=least < -CLEAR), torch.stack(margins))
+    return onward._replace(active=onward.active | state.active)
+
+
+def _claim(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk:
+    """Ask for the exact claim of each point's cell, which decides close to a facet."""
+    frame, X = c.in_frame(index, x, state.cells), state.X
     if index.kind.affine:
-        claims, X = c.claims(index, frame.X, frame.K, v.magnitudes(frame.offset)), frame.X
-        valid = torch.ones_like(state.active)
-        if surface:
-            rest = v.subtract(frame.offset, v.combine(X, c.vertex_edges(index, state.cells)))
-            valid = v.norm(rest) <= rounding * v.largest(x)
+        claims, X, height = c.affine_claims(index, x, frame), frame.X, frame.height
     else:
         inputs = c.newton_inputs(index, frame, state.cells)
-        X, _ = c.invert(index.kind, inputs, frame.X)
-        tangent = c.linearise(index.kind, inputs, X)
-        (claims, X), valid = c.bent_claims(index, frame, tangent, X), tangent.converged
-        if surface:
-            rest = v.subtract(tangent.offset, v.combine(tangent.change, tangent.edges))
-            valid = valid & (v.norm(rest) <= rounding * v.largest(x) * inputs[len(x)])
-    strength, ahead = claims.amin(0), _neighbour(index, state.cells, claims.argmin(0))
-    moving = (strength <= 0.0) & (ahead >= 0)
-    return Walk(moving, (strength > 0.0) & valid, torch.where(moving, ahead, state.cells), X)
+        tangent, scale = c.linearise(index.kind, inputs, X), inputs[len(x)]
+        claims = c.bent_claims(index, x, scale, tangent, X)
+        height = (
+            v.norm(v.subtract(tangent.offset, v.combine(tangent.change, tangent.edges))) / scale
+        )
+    held = claims.amin(0) > 0.0
+    found = (
+        held if height is None or len(X) == len(x) else held & (height <= rounding * v.largest(x))
+    )
+    return _moved(index, Walk(~held, found, state.cells, X), claims)

@@ -1,0 +1,174 @@
+"""Closest points of bent cells, by projecting onto their tangent cells in turn."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dolfinx_nn._jit.vectors import EPS
+from dolfinx_nn._reference.cells import CELLS
+from dolfinx_nn._search.tensor import cells as c
+from dolfinx_nn._search.tensor import vectors as v
+from dolfinx_nn._search.tensor.closest import Closest, project
+from dolfinx_nn._search.tensor.loops import repeat, run
+from dolfinx_nn._search.tensor.tables import TensorIndex
+from dolfinx_nn._search.tensor.vectors import Matrix, Vector
+from dolfinx_nn._symbolic.cell_map import Map
+from dolfinx_nn._symbolic.interpreter import Program
+from dolfinx_nn._symbolic.programs import MeshKind
+from dolfinx_nn._symbolic.tape import Tape
+
+_ITERATIONS = 60
+
+
+class Candidates(NamedTuple):
+    """Points, each with one of the ``items`` of a :class:`Tree`."""
+
+    x: Vector
+    cells: Tensor
+    faces: Tensor
+    starts: Tensor
+
+
+class _Descent(NamedTuple):
+    """The iteration.
+
+    Attributes:
+        active: Which points have not converged.
+        X: The next iterate. After the start, it stays where the map is one to one.
+        count: How many steps were taken.
+        previous: The length of the last one.
+        closest: The last iterate, as the result.
+        extra: What else the caller wants to know there.
+    """
+
+    active: Tensor
+    X: Vector
+    count: Tensor
+    previous: Tensor
+    closest: Closest
+    extra: Vector
+
+
+def closest_in_cell(index: TensorIndex, given: Candidates) -> tuple[Closest, Tensor]:
+    """The closest point, exact only if it is very near, and the cell's claim on it."""
+    frame, near_node = c.in_frame(index, given.x, given.cells), _near_node(index, given)
+    # Distances mislead in a thin cell. Newton's method does not, for a point in or at the cell.
+    inputs = c.newton_inputs(index, frame, given.cells)
+    X, converged = c.invert(index.kind, inputs, v.choose(given.starts < 0, frame.X, near_node))
+    X = v.choose(converged & c.within(index, X, 0.01), X, near_node)
+    state = repeat(_step_in_cell, _ITERATIONS, index, given, _start(X, given.x, 1))
+    return state.closest, state.extra[0]
+
+
+def closest_on_facet(index: TensorIndex, given: Candidates) -> tuple[Closest, Vector]:
+    """The closest point, and its offset from the cell's origin."""
+    start = _start(_near_node(index, given), given.x, len(given.x))
+    state = repeat(_step_on_facet, _ITERATIONS, index, given, start)
+    return state.closest, state.extra
+
+
+def _near_node(index: TensorIndex, given: Candidates) -> Vector:
+    offsets = v.subtract(given.x, c.nodes_of(index, given.cells))
+    nodes = torch.where(given.starts < 0, v.dot(offsets, offsets).argmin(0), given.starts)
+    return v.lookup(index.reference.starts, nodes)
+
+
+def _start(X: Vector, x: Vector, extras: int) -> _Descent:
+    zero = torch.zeros_like(X[0])
+    closest = Closest(X, x, zero, zero)
+    return _Descent(zero == 0.0, X, zero, zero + math.inf, closest, (zero,) * extras)
+
+
+def _advance(
+    index: TensorIndex, state: _Descent, goal: Closest, tangent: c.Tangent, scale: Tensor
+) -> _Descent:
+    change = v.subtract(goal.X, state.X)
+    size = v.norm(v.combine(change, tangent.edges))
+    stalled = (state.previous <= size) & (size < 1e-12 * (1.0 + v.largest(tangent.offset)).sqrt())
+    # Distances mislead in a thin cell, so a shrinking limit on the steps ends cycles.
+    factor = (4.0 / (4.0 + state.count) / v.largest(change)).clamp(max=1.0)
+    X = v.add(state.X, v.scaled(change, torch.where(state.count > 0.0, factor, 1.0)))
+    closest = goal._replace(X=state.X, offset=v.scaled(tangent.offset, 1.0 / scale))
+    active = (size > 2.0 * EPS) & ~stalled
+    return _Descent(active, c.below_apex(index.kind, X), state.count + 1.0, size, closest, ())
+
+
+def _step_in_cell(index: TensorIndex, given: Candidates, state: _Descent) -> _Descent:
+    x, X = given.x, state.X
+    inputs = c.newton_inputs(index, c.in_frame(index, x, given.cells), given.cells)
+    tangent, scale = c.linearise(index.kind, inputs, X), inputs[len(x)]
+    goal = project(index, tangent.edges, X, tangent.offset)
+    if len(X) == len(x):
+        ahead = v.add(X, tangent.change)
+        goal = goal._replace(X=v.choose(c.within(index, ahead, 4.0 * EPS), ahead, goal.X))
+    state = _advance(index, state, goal, tangent, scale)
+    # Once the steps are far shorter than the distance, the point is clearly outside.
+    active = state.active & (state.previous > 1e-3 * v.largest(tangent.offset))
+    return state._replace(
+        active=active, extra=(c.bent_claims(index, x, scale, tangent, X).amin(0),)
+    )
+
+
+def _step_on_facet(index: TensorIndex, given: Candidates, state: _Descent) -> _Descent:
+    (gdim, tdim), X = (len(given.x), len(state.X)), state.X
+    inputs = c.newton_inputs(index, c.in_frame(index, given.x, given.cells), given.cells)
+    results, scale = tuple(run(_distance_program(index.kind), [*X, *inputs])), inputs[gdim]
+    position, *edges = v.matrix(results[: gdim * (1 + tdim)], gdim)
+    slope, *hessian = v.matrix(results[gdim * (1 + tdim) :], tdim)
+    along_face, along_piece = (
+        v.matrix(v.lookup(index.reference.projectors, faces), tdim)
+        for faces in (state.closest.face.long(), given.faces)
+    )
+    model, offset = _factorise(tuple(hessian), v.apply(along_piece, slope), along_face)
+    goal = project(index, model, X, offset, given.faces)
+    tangent = c.Tangent((), v.subtract(inputs, position), tuple(edges), ())
+    after = _advance(index, state, goal, tangent, scale)
+    # The start lies off the facet.
+    active = after.active | (state.count == 0.0)
+    return after._replace(active=active, extra=v.scaled(position, 1.0 / scale))
+
+
+def _factorise(hessian: Matrix, slope: Vector, projector: Matrix) -> tuple[Matrix, Vector]:
+    """Edges and an offset whose squared distance has this slope, and this Hessian along a face.
+
+    Far from a curved face, projecting onto its tangent would overshoot. Across the face, where the
+    distance need have no minimum, it gets a safe curvature. The rest is Cholesky's method, with any
+    negative pivot turned positive.
+    """
+    half, safe = (v.apply(hessian, row) for row in projector), v.total(map(v.largest, hessian))
+    rows = [
+        list(v.subtract(v.apply(projector, a), v.scaled(b, safe))) for a, b in zip(half, projector)
+    ]
+    for k, row in enumerate(rows):
+        row[k] = row[k] + safe
+    rows.append(list(slope))
+    for k in range(len(slope)):
+        root = rows[k][k].abs().sqrt()
+        rows[k][k:] = [root] + [torch.zeros_like(root)] * (len(slope) - k - 1)
+        for row in rows[k + 1 :]:
+            row[k] = row[k] / root
+        for i, row in enumerate(rows[k + 1 :], k + 1):
+            for j in range(k + 1, min(i + 1, len(slope))):
+                row[j] = row[j] - row[k] * rows[j][k]
+    return tuple(map(tuple, rows[:-1])), tuple(rows[-1])
+
+
+@cache
+def _distance_program(kind: MeshKind) -> Program:
+    """From the Newton program's inputs to the position, the edges, and the derivatives of half the
+    squared distance: minus its gradient, and its Hessian.
+    """  # noqa: D205
+    cell, tape = CELLS[kind.cell], Tape()
+    X, target = tape.inputs(cell.tdim), tape.inputs(kind.gdim)
+    cell_map = Map(cell, kind.degree, kind.gdim, X)
+    offset = [(y - x).stored() for y, x in zip(target, cell_map.position)]
+    edges = list(zip(*cell_map.jacobian))
+    slope = [tape.dot(edge, offset).stored() for edge in edges]
+    hessian = [entry.derivative(along) * -1.0 for entry in slope for along in X]
+    outputs = [*cell_map.position, *(entry for edge in edges for entry in edge), *slope, *hessian]
+    return tape.program(X + target + cell_map.inputs, [], outputs)
