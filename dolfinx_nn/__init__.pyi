@@ -6,6 +6,7 @@ from ._dolfinx.refine.driver import Refinement as Refinement
 from ._dolfinx.refine.driver import refine_geometric as refine_geometric
 from ._dolfinx.refine.singularities import singularities as singularities
 from ._dolfinx.report import Report as Report
+from ._dolfinx.results.api import read_result as read_result
 from ._dolfinx.solve.residual import residual_loss as residual_loss
 from ._dolfinx.solve.solver import Solver as Solver
 from ._dolfinx.verify import verify as verify

@@ -165,7 +165,7 @@ class _Constant:
 class _Transformed(torch.autograd.Function):
     """:class:`_Derivatives` with rules for ``torch.func``, whose calls cost more.
 
-    The inputs are the points, the coefficients, the three tensors of :class:`Located`, and the task.
+    The inputs are the points, the coefficients, the tensors of :class:`Located`, and the task.
     """
 
     @staticmethod

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 import torch
@@ -19,7 +20,10 @@ from dolfinx_nn._space import Floats
 from dolfinx_nn._torch import Module
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from dolfinx_nn._models.moved import Moved
+    from dolfinx_nn._models.plot import PlotOptions
 
 
 class Model(Module):
@@ -140,6 +144,20 @@ class Model(Module):
         from dolfinx_nn._models.moved import Moved
 
         return Moved(self, displacement)
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, **options: Unpack[PlotOptions]
+    ) -> Figure:
+        """Draw the model in 1D or 2D, on a surface, or on a slice. Collective for a shard.
+
+        Args:
+            path: A file to write, whose suffix gives the format. A notebook shows the result.
+            options: ``name``, ``component``, ``slice``, ``bounds``, ``t``, ``mu``, ``axes``,
+                ``cmap`` and ``limits``, as the manual's page on the command describes them.
+        """
+        from dolfinx_nn._models.plot import plot
+
+        return plot(self, path, **options)
 
     def example_inputs(self) -> dict[str, Tensor]:
         """Arguments with which to trace :meth:`forward`, by name."""

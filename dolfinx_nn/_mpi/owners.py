@@ -41,7 +41,7 @@ class OwnerGrid:
         return ranks
 
     def sort(self, x: Floats) -> tuple[Floats, Ints, Ints]:
-        """The points in order of their guessed ranks, each one's new place, and the ranks' counts."""
+        """The points in order of their ranks, each one's new place, and the ranks' counts."""
         places, counts, ordered = self.guess(x), np.zeros(self._size, np.int64), np.empty_like(x)
         _sort((0,) * x.shape[1], x, places, counts, np.zeros_like(counts), ordered)
         return ordered, places, counts
