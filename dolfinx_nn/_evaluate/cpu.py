@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dolfinx_nn._evaluate.by_cell import gather_by_cell, pays
 from dolfinx_nn._evaluate.lanes import NO_STEPS, Job, Places, Reals, Steps, gather, scatter
 from dolfinx_nn._evaluate.plan import NO_DOFMAP, NO_MATRIX, Layout, Plan
 from dolfinx_nn._evaluate.products import multiply
@@ -103,6 +104,9 @@ def _sweep(
 ) -> None:
     """Run a kernel over all points, with the program that a function and its arguments make."""
     program, n = packed(*recipe), len(places.cells)
+    if not (transposed or len(layout.dofmap)) and pays(program, n, coefficients.shape[1]):
+        if code := unrolled(n, *recipe, uniform=True):
+            return gather_by_cell(Job(program, code, places, layout, steps), coefficients, out)
     jobs = out.shape[0] * out.shape[1] * len(layout.targets)
     # Unrolled code repeats for each job what the interpreter computes once for all.
     code = unrolled(n, *recipe) if jobs <= 4 and len(program.rows) else 0

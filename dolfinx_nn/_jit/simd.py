@@ -45,6 +45,14 @@ def as_vector(builder: Builder, data: Value, position: Value, width: int = WIDTH
     return builder.bitcast(builder.gep(data, [position]), kind.as_pointer())
 
 
+def spread(builder: Builder, value: Value, width: int = LANES) -> Value:
+    """Emit a number as a vector, and leave a vector as it is."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    first = builder.insert_element(ir.VectorType(value.type, width)(ir.Undefined), value, INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT32, width)(None))
+
+
 def power(builder: Builder, base: Any, exponent: Any) -> Any:
     """Emit a power of vectors. LLVM turns the exponent 0.5 into a square root."""
     kind, name = ir.FunctionType(base.type, [base.type] * 2), f"llvm.pow.v{base.type.count}f64"
@@ -104,12 +112,6 @@ def prefetch_run(array: np.ndarray, start: int, count: int) -> None:
 
 def _define(operation: Callable[[Any, Any], Any], instruction: str) -> None:
     """Give vectors an arithmetic operator, with a number on either side too."""
-
-    def spread(builder: Builder, value: Value) -> Value:
-        if value.type == _VECTOR:
-            return value
-        first = builder.insert_element(_VECTOR(ir.Undefined), value, INT32(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(INT32, LANES)(None))
 
     def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
         left, right = (spread(builder, value) for value in args)

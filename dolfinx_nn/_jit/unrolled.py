@@ -22,7 +22,17 @@ from dolfinx_nn._jit.internals import (
     for_range_slice,
     get_or_insert_function,
 )
-from dolfinx_nn._jit.simd import LANES, WIDTH, Builder, Value, Values, as_vector, power, vectors
+from dolfinx_nn._jit.simd import (
+    LANES,
+    WIDTH,
+    Builder,
+    Value,
+    Values,
+    as_vector,
+    power,
+    spread,
+    vectors,
+)
 from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic import interpreter
 from dolfinx_nn._symbolic.interpreter import Program
@@ -50,11 +60,17 @@ def height(program: Program) -> int:
     return 1 + program.ninputs + program.nlinear + len(program.rows)
 
 
-def unrolled(npoints: int, make: Callable[..., Program], *arguments: Hashable) -> int:
-    """The address of the code for the program ``make(*arguments)``, or 0 to interpret it."""
+def unrolled(
+    npoints: int, make: Callable[..., Program], *arguments: Hashable, uniform: bool = False
+) -> int:
+    """The address of the code for the program ``make(*arguments)``, or 0 to interpret it.
+
+    With ``uniform``, all lanes share their linear inputs, which lie side by side from the start of
+    the first one's row.
+    """
     if npoints < WORTHWHILE or len(make(*arguments).weights) > _MOST_TERMS:
         return 0
-    return int(_compile(make, *arguments).address)
+    return int(_compile(uniform, make, *arguments).address)
 
 
 @inline
@@ -118,12 +134,30 @@ class _Emitted:
     __rmul__ = __mul__
 
 
+class _Rows(dict[int, Any]):
+    """A program's rows, each emitted when it is first used, so that few wait in registers."""
+
+    def __init__(self, program: Program, load: Callable[[int], _Emitted]) -> None:
+        super().__init__({0: 1.0})
+        self._program, self._load = program, load
+
+    def __missing__(self, row: int) -> Any:
+        computed = row - 1 - self._program.ninputs - self._program.nlinear
+        if computed < 0:
+            self[row] = self._load(row)
+        else:
+            interpreter.run(self._program, self, computed, computed + 1)
+        return self[row]
+
+
 @cache
-def _compile(make: Callable[..., Program], *arguments: Hashable) -> Any:
+def _compile(uniform: bool, make: Callable[..., Program], *arguments: Hashable) -> Any:
     program: Program = make(*arguments)
-    given = 1 + program.ninputs + program.nlinear
+    linear, given = 1 + program.ninputs, 1 + program.ninputs + program.nlinear
     # The long recurrences of a high degree leave room for two registers at a time.
     width = 2 * WIDTH if program.nlinear > 32 else WIDTH
+    # LLVM would move the spreading of uniform numbers out of a loop, and keep them all in memory.
+    width = LANES if uniform else width
 
     def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
         number = ir.IntType(64)
@@ -132,10 +166,16 @@ def _compile(make: Callable[..., Program], *arguments: Hashable) -> Any:
             def address(row: int) -> Value:
                 return as_vector(builder, args[0], builder.add(lane, number(row * LANES)), width)
 
-            values = [_Emitted(builder, builder.load(address(k), align=8)) for k in range(1, given)]
-            for row, result in zip(program.outputs, interpreter.interpret(program, values)):
+            def load(row: int) -> _Emitted:
+                if row < linear or not uniform:
+                    return _Emitted(builder, builder.load(address(row), align=8))
+                place = builder.gep(args[0], [number(linear * LANES + row - linear)])
+                return _Emitted(builder, spread(builder, builder.load(place), width))
+
+            rows = _Rows(program, load)
+            for row in program.outputs:
                 if row >= given:
-                    builder.store(values[0].vector(result), address(row), align=8)
+                    builder.store(rows[1].vector(rows[row]), address(row), align=8)
         return context.get_dummy_value()
 
-    return callback(generate, repr(program))
+    return callback(generate, repr((program, uniform)))
