@@ -22,7 +22,7 @@ from dolfinx_nn._evaluate import tensor
 from dolfinx_nn._evaluate.backend import Backend, choose
 from dolfinx_nn._evaluate.chain import contract, next_derivatives
 from dolfinx_nn._evaluate.cpu import evaluate
-from dolfinx_nn._evaluate.lanes import NO_STEPS, Steps
+from dolfinx_nn._evaluate.job import NO_STEPS, Steps
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import Located
 from dolfinx_nn._symbolic.programs import partials

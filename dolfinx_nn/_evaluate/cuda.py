@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dolfinx_nn._evaluate import pointwise
 from dolfinx_nn._evaluate.cuda_launch import launch, upload
-from dolfinx_nn._evaluate.lanes import Places
+from dolfinx_nn._evaluate.job import Places
 from dolfinx_nn._evaluate.plan import Plan
 from dolfinx_nn._jit.unrolled import height, packed
 from dolfinx_nn._search.cells import table_height

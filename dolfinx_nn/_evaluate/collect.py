@@ -1,0 +1,129 @@
+"""Move DOF values between the coefficients and the rows of a table of lanes."""
+
+from __future__ import annotations
+
+from dolfinx_nn._evaluate.job import Job, Reals
+from dolfinx_nn._evaluate.plan import Layout, Mixing
+from dolfinx_nn._jit.compile import inline, unsigned
+from dolfinx_nn._jit.simd import LANES, prefetch
+from dolfinx_nn._space import Floats, Ints
+
+CACHED = 1 << 16
+"""An array of fewer entries stays in the cache, and needs no prefetching."""
+_AHEAD = 8
+"""The steps of a series are loaded so many points before they are needed."""
+
+
+@inline
+def look_through(dofmap: Ints, copy: int, values: Reals, later: Ints) -> None:
+    """Start loading the DOF values of the next points, and the dofmap of those after them."""
+    ndofs = dofmap.shape[2]
+    for lane in range(min(LANES, len(later)) if values.size > 4 * CACHED else 0):
+        dofs = dofmap[unsigned(max(later[lane], 0)), unsigned(copy)]
+        for j in range(ndofs):
+            prefetch(values, dofs[j] * values.shape[1])
+    for lane in range(LANES, min(2 * LANES, len(later))):
+        start = (later[lane] * dofmap.shape[1] + copy) * ndofs
+        for line in range(0, ndofs + 15, 16):
+            prefetch(dofmap, start + min(line, ndofs - 1))
+
+
+@inline
+def mixed_value(mixing: Mixing, orientation: int, j: int, dofs: Ints, values: Reals) -> float:
+    """The value of the reference element's DOF ``j``, from those of a cell's ``dofs``."""
+    turn, total = unsigned(orientation >> mixing.shifts[unsigned(j)] & 7), 0.0
+    for k in range(mixing.weights.shape[2]):
+        term = turn, unsigned(j), unsigned(k)
+        if mixing.weights[term] == 0.0:
+            break
+        total += mixing.weights[term] * values[unsigned(dofs[unsigned(mixing.columns[term])])]
+    return total
+
+
+@inline
+def distribute(rows: Floats, values: Reals, job: Job, copy: int, owners: Ints, first: int) -> None:
+    """The transpose of :func:`collect` or :func:`collect_steps`, added to the DOF values."""
+    layout, steps = job.layout, job.steps
+    mixing, ndofs = layout.mixing, layout.dofmap.shape[2]
+    for side in range(2 if steps.stride else 1):
+        for lane in range(LANES):
+            if owners[lane] < 0:
+                continue
+            dofs, start, share = layout.dofmap[unsigned(owners[lane]), unsigned(copy)], 0, 1.0
+            if steps.stride:
+                start = (steps.rows[first + lane] + side) * steps.stride
+                share = steps.weights[first + lane, side]
+            if len(mixing.shifts) == 0:
+                for j in range(ndofs):
+                    values[unsigned(start + dofs[j])] += share * rows[unsigned(j * LANES + lane)]
+                continue
+            for j in range(ndofs):
+                turn = unsigned(mixing.orientations[unsigned(owners[lane])] >> mixing.shifts[j] & 7)
+                for k in range(mixing.weights.shape[2]):
+                    term = turn, unsigned(j), unsigned(k)
+                    if mixing.weights[term] == 0.0:
+                        break
+                    dof = unsigned(start + dofs[unsigned(mixing.columns[term])])
+                    values[dof] += share * mixing.weights[term] * rows[unsigned(j * LANES + lane)]
+
+
+@inline
+def collect(
+    rows: Floats, values: Reals, part: int, layout: Layout, copy: int, owners: Ints
+) -> None:
+    """Copy each lane's DOF values into consecutive rows."""
+    dofmap, mixing, ndofs = layout.dofmap, layout.mixing, layout.dofmap.shape[2]
+    if len(mixing.shifts):
+        for lane in range(LANES):
+            cell = unsigned(max(owners[lane], 0))
+            dofs, orientation = dofmap[cell, unsigned(copy)], mixing.orientations[cell]
+            for j in range(ndofs):
+                value = mixed_value(mixing, orientation, j, dofs, values[:, part])
+                rows[unsigned(j * LANES + lane)] = value
+        return
+    flat, entries = dofmap.reshape(-1)[copy * ndofs :], values.reshape(-1)[part:]
+    stride, parts = dofmap.shape[1] * ndofs, unsigned(values.shape[1])
+    # Four lanes at a time, since the loop is too short to pay for itself otherwise.
+    for lane in range(0, LANES, 4):
+        a, b = max(owners[lane], 0) * stride, max(owners[lane + 1], 0) * stride
+        c, d = max(owners[lane + 2], 0) * stride, max(owners[lane + 3], 0) * stride
+        for j in range(ndofs):
+            row = j * LANES + lane
+            rows[unsigned(row)] = entries[unsigned(flat[unsigned(a + j)]) * parts]
+            rows[unsigned(row + 1)] = entries[unsigned(flat[unsigned(b + j)]) * parts]
+            rows[unsigned(row + 2)] = entries[unsigned(flat[unsigned(c + j)]) * parts]
+            rows[unsigned(row + 3)] = entries[unsigned(flat[unsigned(d + j)]) * parts]
+
+
+@inline
+def collect_steps(
+    rows: Floats, values: Reals, part: int, job: Job, copy: int, first: int, stop: int
+) -> None:
+    """:func:`collect`, where each point blends its own two steps."""
+    cells, (starts, weights, stride) = job.places.cells, job.steps
+    dofmap, mixing, ndofs = job.layout.dofmap, job.layout.mixing, job.layout.dofmap.shape[2]
+    flat, entries = dofmap.reshape(-1)[copy * ndofs :], values.reshape(-1)[part:]
+    width, parts = dofmap.shape[1] * ndofs, values.shape[1]
+    for p in range(first, min(first + LANES, stop)):
+        if p + 3 * _AHEAD < stop:
+            prefetch(flat, cells[unsigned(p + 3 * _AHEAD)] * width)
+        if p + _AHEAD < stop and values.size > CACHED:
+            row = max(cells[unsigned(p + _AHEAD)], 0) * width
+            start = starts[unsigned(p + _AHEAD)] * stride
+            for j in range(ndofs):
+                place = (start + flat[unsigned(row + j)]) * parts
+                prefetch(entries, place)
+                prefetch(entries, place + stride * parts)
+        cell, start = max(cells[unsigned(p)], 0), starts[unsigned(p)] * stride
+        a, b, lane = weights[unsigned(p), 0], weights[unsigned(p), 1], p - first
+        if len(mixing.shifts):
+            dofs, turn = dofmap[cell, copy], mixing.orientations[cell]
+            for j in range(ndofs):
+                early = mixed_value(mixing, turn, j, dofs, values[start:, part])
+                late = mixed_value(mixing, turn, j, dofs, values[start + stride :, part])
+                rows[unsigned(j * LANES + lane)] = a * early + b * late
+            continue
+        for j in range(ndofs):
+            place = (start + flat[unsigned(cell * width + j)]) * parts
+            early, late = entries[unsigned(place)], entries[unsigned(place + stride * parts)]
+            rows[unsigned(j * LANES + lane)] = a * early + b * late
