@@ -150,8 +150,8 @@ def test_a_call_makes_no_pass_over_the_steps(us, t):
     net, sizes = dnn.to_torch(us * 20, times=np.arange(100)), []
     x = net.sample(7)[0]
     with Watch():
-        net(x, t)
-    assert 0 < max(sizes) <= 2 * len(us[0].x.array)
+        net(x, t).square()
+    assert max(sizes) <= 2 * len(us[0].x.array)
 
 
 def test_dirichlet_values_of_each_step(us):

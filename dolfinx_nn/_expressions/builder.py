@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from typing import TypeGuard
 
 from dolfinx_nn._expressions.graph import Call, Graph, Input, Node
 from dolfinx_nn._expressions.operations import OPERATIONS, apply, constant
@@ -63,6 +65,8 @@ class Builder:
                     return self.call("negative", other) if node else self.zero
                 if operation == "add" and isinstance(node, Call) and node.operation == "negative":
                     return self.call("subtract", other, *node.operands)
+        if (scaled := self._rescale(operation, a, b)) is not None:
+            return scaled
         if operation == "subtract" and self.zero in operands:
             return a if b == self.zero else self.call("negative", b)
         if operation == "divide" and (a == self.zero or b == self.one):
@@ -70,6 +74,21 @@ class Builder:
         if operation == "where" and operands[1] == b:
             return b
         return self._power(a, self.nodes[b]) if operation == "power" else None
+
+    def _rescale(self, operation: str, a: int, b: int) -> int | None:
+        """Join factors that are powers of two, as in ``2 * sym(A)``. That changes no rounding."""
+        if operation == "add" and a == b:
+            return self.product(self.number(2.0), a)
+        if operation == "divide" and _is_binary(divisor := self.nodes[b]):
+            return self.product(self.number(1 / divisor), a)
+        for this, other in ((a, b), (b, a)) if operation == "multiply" else ():
+            outer, node = self.nodes[this], self.nodes[other]
+            if isinstance(outer, float) and isinstance(node, Call) and node.operation == "multiply":
+                for i, j in (node.operands, node.operands[::-1]):
+                    inner = self.nodes[i]
+                    if isinstance(inner, float) and (_is_binary(inner) or _is_binary(outer)):
+                        return self.product(self.number(outer * inner), j)
+        return None
 
     def _power(self, base: int, exponent: Node) -> int | None:
         """Products are faster than powers, and all their derivatives are finite at zero."""
@@ -115,3 +134,7 @@ class Builder:
             for node in (self.nodes[old] for old in new)
         ]
         return Graph(tuple(nodes), tuple(new[i] for i in outputs), tuple(shape))
+
+
+def _is_binary(node: Node) -> TypeGuard[float]:
+    return isinstance(node, float) and 1e-9 < abs(node) < 1e9 and abs(math.frexp(node)[0]) == 0.5

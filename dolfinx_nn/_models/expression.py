@@ -23,7 +23,7 @@ from dolfinx_nn._torch import is_plain, untraced
 
 COORDINATES, CONSTANTS, FIRST_FIELD = range(3)
 """The sources of a graph's inputs. All Constants are joined into one."""
-_CHUNK = 1 << 14
+_CHUNK = 1 << 15
 """With so many points at a time, the formula's intermediate results stay in the cache."""
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 

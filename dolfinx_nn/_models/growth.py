@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +22,7 @@ class Spare:
         count, table = len(old), self._tables.get(net)
         with torch.inference_mode(False), torch.no_grad():
             if table is None or table.data_ptr() != old.data_ptr() or len(table) <= count:
-                table = self._tables[net] = old.new_zeros(count + 1 + count // 4, old.shape[1])
+                table = self._tables[net] = _zeros(count + 1 + count // 4, old)
                 table[:count] = old
             # Graphs that saved the earlier rows stay valid.
             table.data[count] = row
@@ -33,3 +34,11 @@ class Spare:
 
     def __reduce__(self) -> tuple[type[Spare], tuple[()]]:
         return Spare, ()
+
+
+def _zeros(rows: int, like: Tensor) -> Tensor:
+    """NumPy's memory costs nothing until it is written, and its large pages speed up reading."""
+    if not (like.is_cpu and like.numel()):
+        return like.new_zeros(rows, like.shape[1])
+    memory = np.zeros((rows, like.shape[1] * like.itemsize), np.uint8)
+    return torch.from_numpy(memory).view(like.dtype)

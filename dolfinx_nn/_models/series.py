@@ -16,7 +16,7 @@ from dolfinx_nn._models.growth import Spare
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._models.times import Intervals, Times, as_times, broadcast, fill
 from dolfinx_nn._optional import needs_dolfinx
-from dolfinx_nn._torch import is_eager
+from dolfinx_nn._torch import is_eager, is_plain
 
 if TYPE_CHECKING:
     from ufl.core.expr import Expr
@@ -87,63 +87,73 @@ class Series(Composite, Generic[Step]):
         return super().call(broadcast(points, t), order, t)
 
     def evaluate(self, points: Points, order: int, t: TensorLike | float | None = None) -> Tensor:
-        """The field or its derivatives in ``x`` at located points."""
+        """The field or its derivatives in ``x`` at located points.
+
+        No call makes a pass over the steps that it does not use.
+        """
+        if (time := self._plain_time(t)) is not None:
+            return self._at_one_time(points, order, time)
         with self.domain.together("finding times"):
             times = as_times(t).to(points.x.device)
-            times = times.expand(points.shape).reshape(-1) if times.ndim else times
+            if times.ndim and not times.shape == points.shape == points.x.shape[:1]:
+                times = times.expand(points.shape).reshape(-1)
             found = self.timeline.locate(times, points.outside)
-        per_point = (-1,) + (1,) * (len(self.value_shape) + order)
-        y = self._between(points, order, found, found.weights.reshape(per_point))
+        y = self._between(points, order, found)
         if found.beyond is None:
             return y
-        return fill(y, found.beyond.reshape(per_point), points.outside, order)
+        return fill(y, self._by_point(found.beyond, order), points.outside, order)
 
-    def _between(self, points: Points, order: int, found: Intervals, weights: Tensor) -> Tensor:
-        """The results, by the cheapest of three ways. No way makes a pass over unused steps."""
-        first, last, in_time = self._range(found)
-        used, steps = slice(first, last + 2), self.steps
-        if first == last and isinstance(steps, Network) and self._is_small(points, found, steps):
+    def _plain_time(self, t: object) -> float | None:
+        """The value of a single time in range, if no derivative and no other rank is involved."""
+        if isinstance(t, Tensor) and t.ndim == 0 and t.is_floating_point() and t.itemsize > 2:
+            t = t.item() if is_plain(t) and not t.requires_grad else None
+        if isinstance(t, int | float) and not self.is_shard and is_eager():
+            return t if self.timeline.first <= t <= self.timeline.last else None
+        return None
+
+    def _at_one_time(self, points: Points, order: int, t: float) -> Tensor:
+        (step, share), steps = self.timeline.interval(t), self.steps
+        used = slice(step, step + 2)
+        # Blending the coefficients saves the second evaluation, but is a pass over the DOFs.
+        if isinstance(steps, Network) and steps.basis.size < 20_000 + 16 * len(points.x):
             c = _rows(steps, used)
-            return points.field(
-                steps.basis, torch.lerp(c[0], c[-1], found.weights.to(c.dtype)), order
-            )
-        if points.result.lost and points.outside.fill is None:
-            # The NaN of a point outside must not reach the gradient of a time that others share.
-            lost = points.lost.reshape((-1,) + (1,) * (weights.ndim - 1))
-            weights = torch.where(lost, weights.detach(), weights)
+            return points.field(steps.basis, torch.lerp(c[0], c[-1], share), order)
+        ends = self._read(points, order, used, None).unbind()
+        return torch.lerp(ends[0], ends[-1], share)
+
+    def _between(self, points: Points, order: int, found: Intervals) -> Tensor:
+        varies = found.weights.requires_grad or not (is_eager() or torch.compiler.is_exporting())
+        negated, last, varying = self.domain.agree("choosing steps", -found.first, found.last, varies)
+        first, last = int(min(-negated, last)), int(last)
+        used, n, weights = slice(first, last + 2), points.x.shape[0], found.weights
+
+        def shares() -> Tensor:
+            share = weights[..., 1]
+            if points.result.lost and points.outside.fill is None:
+                # The NaN of a point outside must not reach the gradient of a time that others share.
+                share = torch.where(points.lost, share.detach(), share)
+            return self._by_point(share, order)
+
         if first == last:
-            ends = self._read(points, order, used, None)
-            return torch.lerp(ends[0], ends[-1], weights.to(ends.dtype))
-        n = points.x.shape[0]
-        rows = (found.steps - first).expand(n)
+            ends = self._read(points, order, used, None).unbind()
+            return torch.lerp(ends[0], ends[-1], shares().to(ends[0].dtype))
+        rows = (found.steps - first if first else found.steps).expand(n)
 
         def read(pair: Tensor, later: int = 0) -> Tensor:
             blend = Blend(rows, pair.expand(n, 2), last + 2 - first)
             return self._read(points, order, used, blend, later)
 
-        if isinstance(steps, Expression):
+        if isinstance(self.steps, Expression):
             ends = read(weights.new_tensor([1.0, 0.0])), read(weights.new_tensor([0.0, 1.0]), 1)
-            return torch.lerp(*ends, weights.to(ends[0].dtype))
-        share = found.weights.detach()
-        y = read(torch.stack([1 - share, share], -1))
-        if in_time:
-            y = y + (weights - weights.detach()).to(y.dtype) * read(weights.new_tensor([-1.0, 1.0]))
-        return y
+            return torch.lerp(ends[0], ends[1], shares().to(ends[0].dtype))
+        y = read(weights.detach())
+        if not varying:
+            return y
+        share = shares()
+        return y + (share - share.detach()).to(y.dtype) * read(weights.new_tensor([-1.0, 1.0]))
 
-    def _range(self, found: Intervals) -> tuple[int, int, bool]:
-        """The first and last interval that any rank may use, and whether its times may vary."""
-        if not is_eager(found.steps):
-            return 0, max(len(self) - 2, 0), not torch.compiler.is_exporting()
-        first, last = map(int, found.steps.aminmax()) if found.steps.numel() else (len(self), 0)
-        own = -first, last, found.weights.requires_grad
-        negated, last, in_time = map(int, self.domain.agree("choosing steps", *own))
-        return min(-negated, last), last, bool(in_time)
-
-    def _is_small(self, points: Points, found: Intervals, net: Network) -> bool:
-        """Whether the coefficients between two steps cost less than a second evaluation."""
-        if self.is_shard or found.steps.ndim or not is_eager():
-            return False
-        return net.basis.size < 20_000 + 8 * points.x.shape[0]
+    def _by_point(self, tensor: Tensor, order: int) -> Tensor:
+        return tensor.reshape((-1,) + (1,) * (len(self.value_shape) + order))
 
     def _read(
         self, points: Points, order: int, used: slice, blend: Blend | None, later: int = 0

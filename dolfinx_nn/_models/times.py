@@ -13,21 +13,27 @@ from dolfinx_nn._evaluate.outside import Outside
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import CPU, PerDevice, to_tensor
 from dolfinx_nn._inputs import TensorLike, as_tensor
-from dolfinx_nn._torch import is_eager, require
+from dolfinx_nn._jit.compile import jit, unsigned
+from dolfinx_nn._space import Floats, Ints
+from dolfinx_nn._torch import as_array, is_eager, is_plain, require
 
 
 class Intervals(NamedTuple):
-    """For each time, in its shape.
+    """Where some times fall. Each tensor starts with their shape.
 
     Attributes:
-        steps: The step at which its interval starts.
-        weights: How far into the interval it lies, from 0 to 1.
-        beyond: Whether it is out of range and is to be filled. None if no time is.
+        steps: The step at which a time's interval starts.
+        weights: ``(..., 2)``: the shares of that step and of the next.
+        beyond: Whether the time is out of range, and is to be filled. None if no time is.
+        first: No step is earlier than this.
+        last: No step is later than this.
     """
 
     steps: Tensor
     weights: Tensor
     beyond: Tensor | None
+    first: int
+    last: int
 
 
 class Times:
@@ -56,44 +62,78 @@ class Times:
 
         return self._tables.get(device, make)
 
+    def interval(self, t: float) -> tuple[int, float]:
+        """For one time in range: the step before it, and the share of the next step."""
+        step = min(int(self.values.searchsorted(t, "right")), self.count - 1) - 1
+        if step < 0:
+            return 0, 0.0
+        start, end = self.values[step : step + 2].tolist()
+        return step, (t - start) / (end - start)
+
     def locate(self, t: Tensor, outside: Outside) -> Intervals:
         """Find the intervals. A step's own time belongs to the one that it starts."""
         # A time that was summed up step by step, or rounded to float32, may miss an end.
         rounding = 2 * torch.finfo(t.dtype).eps * max(abs(self.first), abs(self.last))
         slack = rounding + 1e-12 * (self.last - self.first)
-        t, (starts, lengths) = t.double(), self.on(t.device)
-        beyond = self._beyond(t, slack, outside)
-        if beyond is not None:
-            ends = torch.where(t > self.last, t.new_tensor(self.last), t.new_tensor(self.first))
-            t = torch.where(beyond, ends, t)
-        steps = (torch.searchsorted(starts, t.detach().contiguous(), right=True) - 1).clamp(min=0)
-        weights = (t - _take(starts, steps)) / _take(lengths, steps)
-        if outside.choice == "nearest" and beyond is not None:
-            beyond = None
-        return Intervals(steps, weights, beyond)
-
-    def _beyond(self, t: Tensor, slack: float, outside: Outside) -> Tensor | None:
-        low, high, eager = self.first - slack, self.last + slack, is_eager(t)
-        if eager:
-            least, most = t.detach().aminmax() if t.numel() else (low, high)
-            if low <= float(least) and float(most) <= high:
-                return None
+        low, high, t = self.first - slack, self.last + slack, t.double()
+        starts, lengths = self.on(t.device)
+        if is_plain(t) and not (t.requires_grad and torch.is_grad_enabled()):
+            rows, shares = np.empty(t.shape, np.int64), np.empty((*t.shape, 2))
+            tables = starts.numpy(), lengths.numpy(), as_array(t).ravel()
+            first, last, inside = _find(*tables, low, high, rows.reshape(-1), shares.reshape(-1, 2))
+            if inside:
+                return Intervals(torch.from_numpy(rows), torch.from_numpy(shares), None, first, last)
         beyond = ~((t >= t.new_tensor(low)) & (t <= t.new_tensor(high)))
         if outside.raises:
-            refused = t != t if outside.choice == "nearest" else beyond
-            example = f", such as {t[refused][0].item()}" if eager and refused.any() else ""
-            require(
-                ~refused,
-                f"A time lies outside the steps' range from {self.first} to {self.last}{example}. "
-                'To allow that, set outside to "nan", "nearest" or a number.',
-            )
-        return beyond
+            self._refuse(t, t != t if outside.choice == "nearest" else beyond)
+        ends = torch.where(t > t.new_tensor(high), t.new_tensor(self.last), t.new_tensor(self.first))
+        t, lost = torch.where(beyond, ends, t), t != t if outside.choice == "nearest" else beyond
+        steps = (torch.searchsorted(starts, t.detach().contiguous(), right=True) - 1).clamp(min=0)
+        share = (t - _take(starts, steps)) / _take(lengths, steps)
+        first, last = 0, len(starts) - 1
+        if is_eager(t):
+            first, last = map(int, steps.aminmax()) if steps.numel() else (last, 0)
+        return Intervals(steps, torch.stack([1 - share, share], -1), lost, first, last)
+
+    def _refuse(self, t: Tensor, refused: Tensor) -> None:
+        example = f", such as {t[refused][0].item()}" if is_eager(t) and refused.any() else ""
+        require(
+            ~refused,
+            f"A time lies outside the steps' range from {self.first} to {self.last}{example}. "
+            'To allow that, set outside to "nan", "nearest" or a number.',
+        )
 
     def __reduce__(self) -> tuple[type[Times], tuple[np.ndarray]]:
         return Times, (self.values,)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
+
+
+@jit
+def _find(
+    starts: Floats, lengths: Floats, t: Floats, low: float, high: float, steps: Ints, shares: Floats
+) -> tuple[int, int, bool]:
+    """Fill in the steps and shares. Return the steps' range, and whether all times are in range.
+
+    The bisection has no branches and takes a block of times at once, so its loads overlap.
+    """
+    first, last, inside = len(starts) - 1, 0, True
+    for block in range(0, len(t), 256):
+        own, times, size = steps[block : block + 256], t[block : block + 256], len(starts)
+        own[:] = 0
+        while size > 1:
+            half = size // 2
+            for p in range(len(own)):
+                own[p] += half * (starts[unsigned(own[p] + half)] <= times[p])
+            size -= half
+        for p in range(len(own)):
+            step = unsigned(own[p])
+            share = (times[p] - starts[step]) / lengths[step]
+            shares[block + p, 0], shares[block + p, 1] = 1.0 - share, share
+            first, last = min(first, own[p]), max(last, own[p])
+            inside &= (low <= times[p]) & (times[p] <= high)
+    return first, last, inside
 
 
 def _take(table: Tensor, rows: Tensor) -> Tensor:
@@ -115,6 +155,9 @@ def as_times(t: TensorLike | float | None) -> Tensor:
 def broadcast(points: Points, t: TensorLike | float | None) -> Points:
     """The points, repeated along the axes that only the times have. Collective on a shard."""
     domain, shape = points.domain, points.shape
+    fits = isinstance(t, int | float) or (isinstance(t, Tensor) and t.shape in ((), shape))
+    if fits and domain.comm is None:
+        return points
     with domain.together("taking times"):
         times = as_times(t).shape
         try:
