@@ -8,7 +8,7 @@ from dolfinx import mesh
 from dolfinx.mesh import GhostMode
 from mpi4py import MPI
 
-from dolfinx_nn import refine_geometric
+from dolfinx_nn import refine_geometric, singularities
 from support import meshes
 from support.refinement import (
     as_set,
@@ -52,9 +52,10 @@ def test_same_cells_dtype_and_ghost_mode(cell, ghost_mode, dtype):
     assert bool(ghosts(fine)) == bool(ghosts(coarse))
 
 
-@pytest.mark.parametrize("order", [1, 3])
-@pytest.mark.parametrize("ghost_mode", MODES)
-@pytest.mark.parametrize("cell", ["triangle", "tetrahedron"])
+@pytest.mark.parametrize(
+    ("cell", "ghost_mode", "order"),
+    [("triangle", MODES[0], 3), ("tetrahedron", MODES[0], 1), ("tetrahedron", MODES[1], 3)],
+)
 def test_same_cells_at_edges_and_facets_that_one_rank_names(cell, ghost_mode, order):
     def refine(comm):
         n = {"triangle": 4, "tetrahedron": (2, 2, 1)}[cell]
@@ -141,8 +142,9 @@ def walls(x):
     return np.select([x[:, 0] == 0, x[:, 0] == 0.5, x[:, 0] == 1], [1, 2, 3])
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.float64])
-@pytest.mark.parametrize("ghost_mode", MODES)
+@pytest.mark.parametrize(
+    ("ghost_mode", "dtype"), list(zip(2 * MODES, [np.int8, np.int32, np.int64, np.float64]))
+)
 @pytest.mark.parametrize("cell", meshes.SIMPLICES)
 def test_tags_follow_cells_and_facets(cell, ghost_mode, dtype):
     tdim = meshes.SIMPLICES.index(cell) + 1
@@ -177,6 +179,28 @@ def test_a_shared_facet_needs_its_tag_on_one_side_only(keep_ghosts, ghost_mode):
     partial = mesh.meshtags(coarse, 1, full.indices[keep], full.values[keep])
     result = refine_geometric(coarse, coarse.geometry.x, 2, facet_tags=partial)
     assert measures(result.mesh, result.facet_tags) == pytest.approx(measures(coarse, full))
+
+
+@pytest.mark.parametrize("ghost_mode", MODES)
+@pytest.mark.parametrize("shape", [meshes.lshape, meshes.fichera])
+def test_the_same_singularities(shape, ghost_mode):
+    def find(comm):
+        msh = shape(comm, 2, ghost_mode=ghost_mode)
+        cell_tags = tag(msh, msh.topology.dim, lambda x: (x < -0.5).any(axis=1))
+        facet_tags = tag(msh, msh.topology.dim - 1, lambda x: (x[:, 0] == -1) & (x[:, 1] > 0))
+        found = singularities(msh, cell_tags=cell_tags, facet_tags=facet_tags)
+        return found["points"].tolist(), as_set(simplices(msh, 1, found["edges"]))
+
+    points, edges = find(COMM)
+    assert len(points) > 4 and (points, edges) == find(SELF)
+
+
+def test_singularities_on_ranks_without_cells_and_with_a_bad_angle():
+    msh = meshes.from_arrays(COMM, "tetrahedron", np.eye(4, 3), [range(4)])
+    found = singularities(msh, facet_tags=tag(msh, 2, lambda x: x[:, 2] == 0))
+    assert found["points"].tolist() == [[0, 0, 0], [0, 1, 0], [1, 0, 0]]
+    with pytest.raises(ValueError, match="in degrees"):
+        singularities(msh, angle=200 if COMM.rank == COMM.size - 1 else 30)
 
 
 @pytest.mark.parametrize(

@@ -49,13 +49,19 @@ def local_size(index_map: IndexMap) -> int:
     return index_map.size_local + index_map.num_ghosts
 
 
-def combine(comm: MPI.Comm, index_map: IndexMap, values: NDArray, operation: np.ufunc) -> NDArray:
-    """Reduce each entity's value over the ranks that hold it, in place. Collective."""
-    owned, ghosts = np.split(values, [index_map.size_local])
-    trip, rows = to_owners(comm, len(owned), index_map.ghosts)
-    operation.at(owned, rows, trip.send(ghosts))
-    ghosts[:] = trip.reply(owned[rows])
-    return values
+class Ghosts:
+    """The way from this rank's ghost entities to their owners. Collective."""
+
+    def __init__(self, comm: MPI.Comm, index_map: IndexMap) -> None:
+        self._owned = index_map.size_local
+        self._trip, self._rows = to_owners(comm, self._owned, index_map.ghosts)
+
+    def combine(self, values: NDArray, operation: np.ufunc) -> NDArray:
+        """Reduce each entity's value over the ranks that hold it, in place."""
+        owned, ghosts = np.split(values, [self._owned])
+        operation.at(owned, self._rows, self._trip.send(ghosts))
+        ghosts[:] = self._trip.reply(owned[self._rows])
+        return values
 
 
 class Nodes:

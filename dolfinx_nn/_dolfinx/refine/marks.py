@@ -4,7 +4,7 @@ import numpy as np
 from dolfinx.mesh import Mesh
 from numpy.typing import ArrayLike, NDArray
 
-from dolfinx_nn._dolfinx.refine.distributed import combine, local_size
+from dolfinx_nn._dolfinx.refine.distributed import Ghosts, local_size
 from dolfinx_nn._dolfinx.refine.topology import (
     cell_entities,
     local_vertices,
@@ -63,7 +63,7 @@ def mark(msh: Mesh, at_points: NDArray, edges: Ints, facets: Ints) -> Ints:
             entities, index_map = cell_entities(msh, dim)[:n], msh.topology.index_map(dim)
             held = np.zeros(local_size(index_map), bool)
             held[targets] = True
-            targets = np.flatnonzero(combine(msh.comm, index_map, held, np.logical_or))
+            targets = np.flatnonzero(Ghosts(msh.comm, index_map).combine(held, np.logical_or))
             cell, entity = np.nonzero(held[entities])
             marks[cell, columns(local_vertices(msh, dim))[entity]] = target_dim
     cell, vertex = np.nonzero(at_points[vertex_nodes(msh)[:n]])

@@ -5,7 +5,7 @@ from dolfinx.mesh import Mesh, MeshTags
 from numpy.typing import ArrayLike, NDArray
 
 from dolfinx_nn._dolfinx.refine.angles import directions
-from dolfinx_nn._dolfinx.refine.distributed import combine, local_size
+from dolfinx_nn._dolfinx.refine.distributed import Ghosts, local_size
 from dolfinx_nn._dolfinx.refine.tags import tag_table
 from dolfinx_nn._dolfinx.refine.topology import cell_entities, owned_cells
 from dolfinx_nn._space import Floats, Ints
@@ -26,6 +26,8 @@ class Surfaces:
     def __init__(self, msh: Mesh, cell_tags: MeshTags | None, facet_tags: MeshTags | None) -> None:
         self.msh, self.cells = msh, np.arange(owned_cells(msh))
         tdim = msh.topology.dim
+        self._entities = [cell_entities(msh, dim) for dim in range(tdim)]
+        self._ghosts = [Ghosts(msh.comm, msh.topology.index_map(dim)) for dim in range(tdim)]
         facets = self.entities(tdim - 1)
         materials = _values(cell_tags, msh, tdim)[self.cells]
         exterior = self.reduce(tdim - 1, 1) == 1
@@ -43,8 +45,8 @@ class Surfaces:
         self.directions = directions(msh, self.cells)
 
     def entities(self, dim: int) -> Ints:
-        """Return the cells' entities of one dimension. Collective."""
-        return cell_entities(self.msh, dim)[self.cells]
+        """Return the cells' entities of one dimension."""
+        return self._entities[dim][self.cells]
 
     def reduce(
         self, dim: int, values: ArrayLike, operation: np.ufunc = np.add, start: float = 0.0
@@ -53,7 +55,7 @@ class Surfaces:
         entities, index_map = self.entities(dim), self.msh.topology.index_map(dim)
         result = np.full(local_size(index_map), start)
         operation.at(result, entities, np.asarray(values, float))
-        return combine(self.msh.comm, index_map, result, operation)
+        return self._ghosts[dim].combine(result, operation)
 
     def varies(self, dim: int, *values: Floats) -> NDArray:
         """Return the entities that are given two values other than NaN. Collective."""

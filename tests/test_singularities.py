@@ -1,19 +1,17 @@
-"""``singularities`` on shapes whose corners and edges are known."""
+"""``singularities`` on shapes with known corners and edges. Ranks are tested in ``parallel/``."""
 
 import itertools
 
 import numpy as np
 import pytest
 from dolfinx import mesh
-from dolfinx.mesh import GhostMode
 from mpi4py import MPI
 
 from dolfinx_nn import singularities
 from support import meshes
 from support.refinement import as_set, simplices, tag, thick_l, volumes
 
-COMM, SELF = MPI.COMM_WORLD, MPI.COMM_SELF
-MODES = [GhostMode.none, GhostMode.shared_facet]
+SELF = MPI.COMM_SELF
 
 
 def find(msh, **options):
@@ -38,18 +36,16 @@ def ring(cell, sides, order=1):
 
     n = (1, sides, 1)[: meshes.SIMPLICES.index(cell) + 1]
     x, cells = meshes.merged(meshes.arrays(meshes.box(SELF, cell, n, order=order, warp=wrap)))
-    return meshes.from_arrays(COMM, cell, x, cells, order)
+    return meshes.from_arrays(SELF, cell, x, cells, order)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("ghost_mode", MODES)
-def test_re_entrant_corners_and_edges(ghost_mode, dtype):
-    options = {"ghost_mode": ghost_mode, "dtype": dtype}
-    points, edges = find(meshes.lshape(COMM, 3, 0.15, **options))
+def test_re_entrant_corners_and_edges(dtype):
+    points, edges = find(meshes.lshape(SELF, 3, 0.15, dtype=dtype))
     assert points == {(0, 0)} and not len(edges)
-    points, edges = find(thick_l(COMM, 3, **options))
+    points, edges = find(thick_l(SELF, 3, dtype=dtype))
     assert not points and length(edges) == 1 and not edges[:, :, :2].any()
-    points, edges = find(meshes.fichera(COMM, 2, 0.15, **options), angle=0)
+    points, edges = find(meshes.fichera(SELF, 2, 0.15, dtype=dtype), angle=0)
     assert points == {(0, 0, 0)} and length(edges) == 3
     assert (np.count_nonzero(edges, axis=2) <= 1).all() and edges.min() == 0
 
@@ -57,7 +53,7 @@ def test_re_entrant_corners_and_edges(ghost_mode, dtype):
 @pytest.mark.parametrize("cell", meshes.SIMPLICES)
 def test_a_convex_shape_has_none(cell):
     for n in 1, 3:
-        found = singularities(meshes.box(COMM, cell, n, jitter=0.1, shuffle=True))
+        found = singularities(meshes.box(SELF, cell, n, jitter=0.1, shuffle=True))
         assert found["points"].shape == (0, meshes.SIMPLICES.index(cell) + 1)
         assert found["edges"].shape == (0,)
 
@@ -65,7 +61,7 @@ def test_a_convex_shape_has_none(cell):
 def test_an_edge_that_ends_obliquely_has_a_corner():
     x, cells = meshes.arrays(thick_l(SELF, 2))
     x[:, 2] *= 1 + 0.5 * x[:, 0]
-    assert find(meshes.from_arrays(COMM, "tetrahedron", x, cells))[0] == {(0, 0, 1)}
+    assert find(meshes.from_arrays(SELF, "tetrahedron", x, cells))[0] == {(0, 0, 1)}
 
 
 @pytest.mark.parametrize("cell", ["triangle", "tetrahedron"])
@@ -75,7 +71,7 @@ def test_a_crack(cell):
     on_crack, above = (x[:, 1] == 0) & (x[:, 0] > 0), x[cells, 1].mean(axis=1) > 0
     cells[above] += len(x) * on_crack[cells[above]]
     used, cells = np.unique(cells, return_inverse=True)
-    points, edges = find(meshes.from_arrays(COMM, cell, x[used % len(x)], cells), angle=170)
+    points, edges = find(meshes.from_arrays(SELF, cell, x[used % len(x)], cells), angle=170)
     assert points == ({(0, 0)} if tdim == 2 else set())
     assert length(edges) == tdim - 2 and not edges[:, :, :2].any()
 
@@ -90,25 +86,23 @@ def test_a_coarse_hole_is_smooth_up_to_the_angle(cell):
     assert count(ring(cell, 4, order=2), angle=15) == 0
 
 
-@pytest.mark.parametrize("ghost_mode", MODES)
-def test_places_where_facet_tags_change(ghost_mode):
-    square = meshes.box(COMM, "triangle", 4, shuffle=True, ghost_mode=ghost_mode)
+def test_places_where_facet_tags_change():
+    square = meshes.box(SELF, "triangle", 4, shuffle=True)
     tags = tag(square, 1, lambda x: (x[:, 1] == 0) * (1 + (x[:, 0] > 0.25)))
     assert find(square, facet_tags=tags)[0] == {(0, 0), (0.25, 0), (1, 0)}
     plate = tag(square, 1, lambda x: (x[:, 1] == 0.5) & (abs(x[:, 0] - 0.5) < 0.25))
     assert find(square, facet_tags=plate)[0] == {(0.25, 0.5), (0.75, 0.5)}
 
-    cube = meshes.box(COMM, "tetrahedron", 2, shuffle=True, ghost_mode=ghost_mode)
+    cube = meshes.box(SELF, "tetrahedron", 2, shuffle=True)
     points, edges = find(cube, facet_tags=tag(cube, 2, lambda x: x[:, 2] == 0))
     assert points == set(itertools.product((0, 1), (0, 1), [0]))
     assert length(edges) == 4 and not edges[:, :, 2].any()
 
 
-@pytest.mark.parametrize("ghost_mode", MODES)
 @pytest.mark.parametrize("cell", ["triangle", "tetrahedron"])
-def test_the_corners_of_an_inclusion(cell, ghost_mode):
+def test_the_corners_of_an_inclusion(cell):
     tdim = meshes.SIMPLICES.index(cell) + 1
-    msh = meshes.box(COMM, cell, 4, scale=4, shuffle=True, ghost_mode=ghost_mode)
+    msh = meshes.box(SELF, cell, 4, scale=4, shuffle=True)
     inclusion = tag(msh, tdim, lambda x: (abs(x[:, :tdim] - 2) < 1).all(axis=1))
     points, edges = find(msh, cell_tags=inclusion)
     assert points == set(itertools.product((1, 3), repeat=tdim))
@@ -116,7 +110,7 @@ def test_the_corners_of_an_inclusion(cell, ghost_mode):
 
 
 def test_interfaces_that_meet_each_other_and_the_boundary():
-    msh = meshes.box(COMM, "triangle", 4, scale=4)
+    msh = meshes.box(SELF, "triangle", 4, scale=4)
     materials = tag(msh, 2, lambda x: (x[:, 1] > 2) * (1 + (x[:, 0] > 1)))
     assert find(msh, cell_tags=materials, angle=120)[0] == {(0, 2), (4, 2), (1, 2), (1, 4)}
 
@@ -126,23 +120,21 @@ def test_the_tip_of_a_conical_notch():
     phi = 2 * np.pi * np.arange(sides) / sides
     x = np.r_[[(0, 0, 0), (0, 0, -1)], np.c_[np.cos(phi), np.sin(phi), np.full(sides, 2)]]
     cells = [(0, 1, 2 + k, 2 + (k + 1) % sides) for k in range(sides)]
-    points, edges = find(meshes.from_arrays(COMM, "tetrahedron", x, cells))
+    points, edges = find(meshes.from_arrays(SELF, "tetrahedron", x, cells))
     assert points == {(0, 0, 0)} and not len(edges)
 
 
 def test_a_surface_in_space_has_the_corners_of_its_boundary():
     x, cells = meshes.arrays(meshes.lshape(SELF, 2))
-    folded = meshes.from_arrays(COMM, "triangle", np.c_[x, np.abs(x[:, 0] + 0.5) - 0.5], cells)
+    folded = meshes.from_arrays(SELF, "triangle", np.c_[x, np.abs(x[:, 0] + 0.5) - 0.5], cells)
     assert find(folded)[0] == {(0, 0, 0)}
 
 
-def test_bad_input_is_refused_on_all_ranks():
-    msh, last = meshes.lshape(COMM, 2), COMM.rank == COMM.size - 1
-    with pytest.raises(ValueError, match="in degrees"):
-        singularities(msh, angle=200 if last else 30)
+def test_bad_input():
+    msh = meshes.lshape(SELF, 2)
     with pytest.raises(TypeError, match="angle must be a number"):
         singularities(msh, angle="sharp")
     with pytest.raises(ValueError, match="dimension 1, not 2"):
         singularities(msh, facet_tags=tag(msh, 2, lambda x: x[:, 0] > 0))
     with pytest.raises(ValueError, match="quadrilateral cells"):
-        singularities(mesh.create_unit_square(COMM, 4, 4, mesh.CellType.quadrilateral))
+        singularities(mesh.create_unit_square(SELF, 4, 4, mesh.CellType.quadrilateral))
