@@ -5,6 +5,7 @@ import pickle
 
 import basix.ufl
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import ufl
@@ -247,3 +248,12 @@ def test_layers_are_refused():
     for name, cause in (("MINI", "Lagrange elements only"), ("CR", "continuous")):
         with pytest.raises(ValueError, match=cause):
             dnn.to_sequential(dnn.to_torch(field(name, "triangle")))
+
+
+def test_onnx(tmp_path):
+    u = field("mixed", "triangle", "surface")
+    dnn.export_onnx(dnn.to_torch(u), tmp_path / "u.onnx", grad=True)
+    x, _, values, gradients = oracle.sample(u)
+    y, slopes = onnxruntime.InferenceSession(tmp_path / "u.onnx").run(None, {"x": x})
+    assert distance(y, values) < 1e-11
+    assert distance(slopes, gradients) < 1e-10

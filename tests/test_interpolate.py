@@ -4,6 +4,7 @@ import basix.ufl
 import numpy as np
 import pytest
 import torch
+import ufl
 from dolfinx import fem
 from mpi4py import MPI
 
@@ -151,3 +152,23 @@ def test_bad_targets_are_refused():
     V = fem.functionspace(u.function_space.mesh, elements.make("Hermite", "triangle", 3))
     with pytest.raises(ValueError, match="Hermite element are not given by values"):
         dnn.to_function(lambda x: x[:, 0], V)
+
+
+def test_series_expressions_and_surrogates():
+    msh = meshes.box(COMM, "triangle", 2, jitter=0.1, shuffle=True)
+    steps = [fields.random(msh, 2, seed=seed) for seed in range(3)]
+    V, mean = steps[0].function_space, (steps[0].x.array + steps[1].x.array) / 2
+    series = dnn.to_torch(steps, times=[0.0, 1.0, 3.0])
+    surrogate = dnn.Surrogate.from_snapshots([[0.0], [1.0], [2.0]], steps)
+    for uncovered in ("raise", "keep"):
+        u = dnn.to_function(series, V, uncovered=uncovered, t=0.5)
+        assert distance(u.x.array, mean) < 1e-14
+        u = dnn.to_function(surrogate, V, uncovered=uncovered, mu=[[1.0]])
+        assert distance(u.x.array, surrogate.network([1.0]).coefficients) < 1e-13
+    assert dnn.verify(surrogate, u, mu=[[1.0]]).ok
+    gradient = dnn.to_function(dnn.to_torch(ufl.grad(u)), fem.functionspace(msh, ("N1curl", 2)))
+    assert distance(oracle.sample(gradient).values, oracle.sample(u).gradients) < 1e-12
+    with pytest.raises(TypeError, match="named fields"):
+        dnn.to_function(dnn.to_torch({"u": u}), V)
+    with pytest.raises(TypeError, match="takes no t"):
+        dnn.to_function(dnn.to_torch(u), V, t=0.5)

@@ -41,6 +41,7 @@ def to_function(
     V: fem.FunctionSpace | fem.Function,
     *,
     uncovered: Literal["raise", "keep"] = "raise",
+    **arguments: Any,
 ) -> fem.Function:
     """Interpolate any callable on tensors into a finite element space. Collective.
 
@@ -56,6 +57,7 @@ def to_function(
             write into.
         uncovered: ``"keep"`` leaves the DOFs that need a point outside the model's mesh, whatever
             its ``outside`` says. A plain callable marks such points by NaN.
+        arguments: Further arguments of a :class:`Model`'s call, such as ``t`` or ``mu``.
 
     Returns:
         The Function, with its ghosts up to date.
@@ -70,8 +72,11 @@ def to_function(
     if u is None and (not isinstance(V, fem.FunctionSpace) or len(V.component())):
         raise TypeError("V must be a Function or a FunctionSpace. Collapse a sub-space first.")
     space = V.function_space if isinstance(V, fem.Function) else V
+    source = sampler_of(model, **arguments) if arguments else model
+    if source is None or not set(arguments) <= {*getattr(model, "arguments", ())}:
+        raise TypeError(f"This model takes no {', '.join(arguments)}.")
     with torch.no_grad():
-        dofs, c = Interpolation(space).covered(model, keep=uncovered == "keep")
+        dofs, c = Interpolation(space).covered(source, keep=uncovered == "keep")
     is_complex = any_rank(space.mesh.comm, c.is_complex())
     if u is None:
         dtype = np.result_type(space.mesh.geometry.x.dtype, 1j if is_complex else 1.0)
@@ -153,30 +158,33 @@ class Interpolation:
         Raises:
             ValueError: With ``check``, if a value is not finite. That test fails under ``vmap``.
         """
-        y, missing = self._evaluate(model, x, keep=False)
+        y, _ = self._evaluate(model, x, keep=False)
         if check:
-            self._check_finite(x, y.isfinite().all(1) & ~missing)
+            self._check_finite(x, y.isfinite().all(1))
         return y
 
     def _evaluate(self, model: Field, x: Tensor, keep: bool) -> Sampled:
         sampler, shape, lost = sampler_of(model), tuple(self._V.value_shape), []
 
-        def within_mesh(piece: Tensor) -> Tensor:
+        def sample(piece: Tensor) -> Tensor:
             assert sampler is not None
-            values, missing = sampler(piece, tolerance=True)
-            lost.append(missing.cpu())
-            return values
+            if keep:
+                y, missing = sampler(piece, tolerance=True)
+                lost.append(missing.cpu())
+            else:
+                y = sampler.plain(piece)
+            # A surrogate's one set of parameters gives an axis of length 1.
+            return y.squeeze(0) if y.ndim == 2 + len(sampler.value_shape) else y
 
-        restricted = sampler is not None and (keep or not sampler.has_outside)
         # The model may hold a shard, which all ranks must call equally often.
         count = self.comm.allreduce(1 + len(x) // _POINTS_PER_CALL, MPI.MAX)
         results = []
         for piece in x.tensor_split(count):
             with raise_together(self.comm):
-                results.append(as_field(within_mesh if restricted else model, piece, shape))
+                results.append(as_field(model if sampler is None else sample, piece, shape))
         y = torch.cat(results).reshape(len(x), self._V.value_size)
         y = y.to(torch.promote_types(y.dtype, torch.float64))
-        return Sampled(y, torch.cat(lost) if restricted else y.isnan().any(1))
+        return Sampled(y, torch.cat(lost) if lost else y.isnan().any(1))
 
     def _check_finite(self, x: Tensor, finite: Tensor) -> None:
         with raise_together(self.comm):

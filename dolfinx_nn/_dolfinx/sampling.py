@@ -44,12 +44,11 @@ class Sampler(ABC):
     Attributes:
         is_shard: Whether each rank holds one part of it.
         is_basis: Whether it gives the basis functions of a space, and no field.
-        has_outside: Whether its own call deals with points that it does not cover.
         continuous: Whether it is known not to jump.
         extent: The largest coordinate of its mesh, where that matters.
     """
 
-    is_shard = is_basis = has_outside = False
+    is_shard = is_basis = False
     continuous, extent = True, 0.0
 
     def __init__(self, model: Model | Layered) -> None:
@@ -59,6 +58,11 @@ class Sampler(ABC):
     @abstractmethod
     def __call__(self, x: Tensor, tolerance: bool = False) -> Sampled:
         """Evaluate within the mesh, or with ``tolerance`` within the model's tolerance of it."""
+
+    def plain(self, x: Tensor) -> Tensor:
+        """The values that a user's call gives, with NaN where they mean nothing."""
+        y, lost = self(x)
+        return torch.where(lost.reshape((-1,) + (1,) * len(self.value_shape)), torch.nan, y)
 
     @abstractmethod
     def precision(self) -> Precision:
@@ -79,15 +83,17 @@ class Sampler(ABC):
 
 def sampler_of(model: object, *args: Any, **kwargs: Any) -> Sampler | None:
     """The sampler of a model or of layers. None for anything else."""
+    if isinstance(model, Sampler):
+        return model
     if isinstance(model, Model):
         return _ModelSampler(model, args, kwargs)
     return _LayerSampler(model) if isinstance(model, Layered) else None
 
 
 class _ModelSampler(Sampler):
-    has_outside = True
-
     def __init__(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if hasattr(model, "keys"):
+            raise TypeError("This model has named fields. Take one of them, as model[name].")
         super().__init__(model)
         self._model, self._args, self._kwargs = model, args, kwargs
         self._basis = model.basis if isinstance(model, Network) else None
@@ -99,9 +105,17 @@ class _ModelSampler(Sampler):
     def __call__(self, x: Tensor, tolerance: bool = False) -> Sampled:
         model = self._model
         points = model.search(x, NAN._replace(tolerance=model.tolerance if tolerance else 0.0))
-        if self._given is None or self._basis is None:
-            return Sampled(model.call(points, 0, *self._args, **self._kwargs), points.lost)
-        return Sampled(points.field(self._basis, self._given.to(model.device), 0), points.lost)
+        if self._given is not None and self._basis is not None:
+            return Sampled(points.field(self._basis, self._given.to(model.device), 0), points.lost)
+        y = model.call(points, 0, *self._args, **self._kwargs)
+        # A surrogate that moves its mesh has values at points that the mesh at rest does not hold.
+        undefined = y.isnan().movedim(y.ndim - 1 - len(self.value_shape), 0)
+        return Sampled(y, points.lost & undefined[..., None].flatten(1).any(1))
+
+    def plain(self, x: Tensor) -> Tensor:
+        if not self._kwargs:
+            return self._model(x)
+        return self._model.call(self._model.search(x), 0, **self._kwargs)
 
     @torch.no_grad()
     def precision(self) -> Precision:

@@ -10,7 +10,7 @@ from dolfinx_nn._space import Floats, Ints
 
 CACHED = 1 << 16
 """An array of fewer entries stays in the cache, and needs no prefetching."""
-_AHEAD = 8
+_AHEAD = 24
 """The steps of a series are loaded so many points before they are needed."""
 
 
