@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dolfinx_nn._cli import points
+from dolfinx_nn._cli import csv_files
 from dolfinx_nn._cli.points import read_points
 
 
@@ -112,7 +112,7 @@ def test_both_readers_agree(tmp_path_factory, header, delimiter, rows):
 
     quick = outcome()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(points, "_read_regular", lambda *_: None)
+        patch.setattr(csv_files, "_read_regular", lambda *_: None)
         assert quick == outcome()
 
 
@@ -127,7 +127,7 @@ def test_both_readers_agree(tmp_path_factory, header, delimiter, rows):
     ],
 )
 def test_usual_tables_need_no_loop_over_rows(text, tmp_path, monkeypatch):
-    monkeypatch.delattr(points, "_read_by_rows")
+    monkeypatch.delattr(csv_files, "_read_by_rows")
     (tmp_path / "x.csv").write_text(text)
     assert read_points(tmp_path / "x.csv", 2).tolist() == [[0.5, 0.25], [1, 0.125]]
 

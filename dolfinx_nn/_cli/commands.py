@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import csv
 import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
-import polars
 from torch import Tensor
-from tqdm import tqdm
 
 from dolfinx_nn._cli.columns import Table, layers_table, model_table
 from dolfinx_nn._cli.paths import is_result
@@ -26,8 +23,6 @@ from dolfinx_nn._layers.build import to_sequential
 from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.values import field_of
-
-_ROWS_PER_WRITE = 1 << 17
 
 
 def run_convert(arguments: Namespace) -> None:
@@ -149,7 +144,6 @@ def _inputs(model: Model | Layered, arguments: Namespace) -> tuple[Tensor, dict[
 
 
 def _write_csv(table: Table, file: TextIO) -> None:
-    csv.writer(file, lineterminator="\n").writerow(table.names)
-    for start in tqdm(range(0, len(table.rows), _ROWS_PER_WRITE), "writing", disable=None, delay=1):
-        rows = polars.DataFrame(table.rows[start : start + _ROWS_PER_WRITE].numpy(), orient="row")
-        file.write(rows.fill_nan(None).write_csv(include_header=False, null_value="nan"))
+    from dolfinx_nn._cli.csv_files import write_csv
+
+    write_csv(file, table.names, table.rows.numpy())
