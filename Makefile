@@ -4,7 +4,7 @@ PYTHON ?= python3
 ENV ?= .env
 MICROMAMBA ?= $(or $(shell command -v micromamba),.micromamba/bin/micromamba)
 RANKS ?= 2 3 4
-BENCH ?= points calls building shards
+BENCH ?= $(filter-out gpu,$(patsubst benchmarks/bench_%.py,%,$(wildcard benchmarks/bench_*.py)))
 # Processes that share the serial tests.
 WORKERS ?= 2
 # Seconds after which mpiexec ends a run, so that a deadlock fails the tests.

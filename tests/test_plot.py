@@ -39,7 +39,8 @@ def test_a_domain_with_a_notch(tmp_path):
     assert figure._repr_png_().startswith(b"\x89PNG")
 
     axes = Figure().subplots()
-    plot(net, component=1, bounds=[(0, 0), (1e-6, 1e-6)], axes=axes)
+    plot(net, component=1, bounds=[(0, 0), (1e-6, 1e-6)], axes=axes, cmap="magma", limits=(-1, 0))
+    assert axes.collections[0].get_clim() == (-1, 0) and axes.collections[0].cmap.name == "magma"
     x, y, values = pixels(axes)
     assert x.max() == pytest.approx(1e-6) and np.abs(values + 4 * (x + 2 * y)).max() < 1e-14
 

@@ -22,13 +22,20 @@ class Table(NamedTuple):
     rows: Tensor
 
 
-def model_table(model: Model, x: Tensor, arguments: Arguments, grad: bool) -> Table:
-    """For each point: its coordinates and time, the values and, if asked for, their gradients."""
+def model_table(
+    model: Model, x: Tensor, arguments: Arguments, grad: bool, label: str | None
+) -> Table:
+    """For each point: its coordinates and time, the values and, if asked for, their gradients.
+
+    Named fields give the columns their names. Another model's are named ``label``, or ``u``.
+    """
     values = field_values(model, x, arguments, grad=False)
     names = [
         column
         for name, y in values.items()
-        for column in _names(name if field_names(model) else "u", y.shape[1:], y.is_complex())
+        for column in _names(
+            name if field_names(model) else label or "u", y.shape[1:], y.is_complex()
+        )
     ]
     columns = [real_columns(y) for y in values.values()]
     if grad:

@@ -14,6 +14,7 @@ from dolfinx_nn._cli.columns import Table, layers_table, model_table
 from dolfinx_nn._cli.paths import is_result
 from dolfinx_nn._cli.points import read_points
 from dolfinx_nn._cli.progress import progress
+from dolfinx_nn._evaluate.outside import Choice
 from dolfinx_nn._files.api import load
 from dolfinx_nn._files.atomic import replacing
 from dolfinx_nn._files.container import File, reading
@@ -41,15 +42,18 @@ def run_info(arguments: Namespace) -> None:
         return describe(path)
     with reading(path):
         file = File(path)
-        header = file.header
-        parts = f", in {len(header['parts'])} shards" if header.get("parts") else ""
-        branch = header.get("branch")
-    if branch:
-        file.verify(keep=False)
-    model = f"Surrogate {header['name']!r}, with a {branch} as branch" if branch else load(path)
-    print(f"format version {file.version}{parts}\n{model}")
+        header, shards = file.header, len(file.header.get("parts", ()))
+    print(f"format version {file.version}" + (f", in {shards} shards" if shards > 1 else ""))
+    if module := header.get("model") or header.get("branch"):
+        with reading(path):
+            file.verify(keep=False)
+        print(f"{header['kind']} {header['name']!r}, with a {module} that only Python can supply")
+        return
+    print(model := load(path))
     if isinstance(model, Model):
         print("mesh from {} to {}".format(*model.bounds.tolist()))
+        if (ranges := getattr(model, "ranges", None)) is not None:
+            print("parameters from {} to {}".format(*ranges.tolist()))
         for key, value in model.metadata.items():
             print(f"{key}: {value}")
 
@@ -63,10 +67,10 @@ def run_eval(arguments: Namespace) -> None:
         x, others = _inputs(model, arguments)
         begin("evaluating")
         if isinstance(model, Layered):
-            outside = "raise" if arguments.outside is None else arguments.outside
+            outside: Choice = "raise" if arguments.outside is None else arguments.outside
             table = layers_table(model, x, outside, arguments.grad)
         else:
-            table = model_table(model, x, others, arguments.grad)
+            table = model_table(model, x, others, arguments.grad, arguments.name)
     if arguments.output is None:
         return _write_csv(table, sys.stdout)
     with replacing(arguments.output) as draft:
@@ -85,7 +89,7 @@ def run_export(arguments: Namespace) -> None:
         model = _load(arguments)
         begin("exporting")
         if arguments.layers and isinstance(model, Model):
-            model = to_sequential(model)
+            model = to_sequential(model)  # type: ignore[arg-type]
         export_onnx(model, arguments.output, grad=arguments.grad)
 
 
@@ -110,6 +114,10 @@ def _load(arguments: Namespace) -> Model | Layered:
     if is_result(path):
         raise ValueError(f"{path} is a result file. Run `dolfinx-nn convert` on it first.")
     model = field_of(load(path), arguments.name)
+    if getattr(arguments, "extrapolate", False):
+        if "mu" not in getattr(model, "arguments", ()):
+            raise ValueError("Only a surrogate takes --extrapolate.")
+        model.extrapolate = True  # type: ignore[assignment]
     outside, tolerance = (getattr(arguments, key, None) for key in ("outside", "tolerance"))
     if isinstance(model, Layered) or getattr(arguments, "layers", False):
         if tolerance or (outside is not None and arguments.command == "export"):

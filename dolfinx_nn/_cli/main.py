@@ -53,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
 
     for own in (evaluate, export, plot):
         own.add_argument("--name", help="one of the named fields; by default, all")
+        own.add_argument(
+            "--extrapolate", action="store_true", help="a surrogate, beyond its ranges"
+        )
     for own, default in ((evaluate, "the column t"), (plot, "the last")):
         own.add_argument("--time", type=float, help=f"for a time series; by default, {default}")
         own.add_argument("--mu", type=float, nargs="+", help="the parameters of a surrogate")

@@ -21,6 +21,7 @@ from dolfinx_nn._space import Floats
 
 with needs("matplotlib"):
     from matplotlib.axes import Axes
+    from matplotlib.collections import Collection
     from matplotlib.figure import Figure
 
 _PIXELS, _POINTS_ON_A_LINE, _SCATTERED_POINTS = 700, 4000, 60_000
@@ -81,12 +82,17 @@ def plot(
     if unknown := options.keys() - PlotOptions.__annotations__.keys():
         raise TypeError(f"Unexpected arguments: {sorted(unknown)}.")
     model = field_of(model, options.get("name"))
-    arguments, view = _arguments(model, options), _view(model, options)
+    arguments = _arguments(model, options)
+    # A surrogate's mesh may move with its parameters.
+    moves = "mu" in arguments and hasattr(model, "network")
+    view = _view(model.network(arguments["mu"]) if moves else model, options)  # type: ignore
     panels = list(_panels(model, _evaluate(model, view.x, arguments), options.get("component")))
     if len(panels) > (1 if "axes" in options else _MOST_PANELS):
         raise ValueError(f"That would take {len(panels)} panels. Choose a name or a component.")
     if all(np.isnan(values).all() for _, values in panels):
-        raise ValueError("There is nothing to draw: the view misses the mesh, or all is NaN.")
+        raise ValueError(
+            "There is nothing to draw: the view misses the mesh or its times, or all is NaN."
+        )
     if "axes" in options:
         all_axes = [options["axes"]]
     else:
@@ -97,7 +103,9 @@ def plot(
         projection = "3d" if len(view.shown) == 3 else None
         places = range(1, len(panels) + 1)
         all_axes = [picture.add_subplot(rows, columns, k, projection=projection) for k in places]
-    caption = view.caption + (f", t = {arguments['t']:.6g}" if "t" in arguments else "")
+    caption = view.caption + (
+        f", t = {float(as_tensor(arguments['t'])):.6g}" if "t" in arguments else ""
+    )
     for axes, (title, values) in zip(all_axes, panels):
         axes.set_title(title + caption, parse_math=False)
         _draw(axes, view, values, options)
@@ -133,7 +141,7 @@ def _view(model: Model, options: PlotOptions) -> _View:
         if "bounds" in options:
             x = x[((x >= box[0]) & (x <= box[1])).all(axis=1)]
         return _View(x if comm is None else np.concatenate(comm.allgather(x)), shown, [], caption)
-    lines = list(np.linspace(*box, _POINTS_ON_A_LINE if gdim == 1 else _PIXELS).T)
+    lines = list(np.linspace(box[0], box[1], _POINTS_ON_A_LINE if gdim == 1 else _PIXELS).T)
     if gdim == 3:
         axis, value = _plane(options.get("slice", "z"))
         lines[axis] = np.array([box[:, axis].mean() if value is None else value])
@@ -190,17 +198,18 @@ def _panels(
 
 def _draw(axes: Axes, view: _View, values: Floats, options: PlotOptions) -> None:
     axes.set(**{f"{own}label": "xyz"[k] for own, k in zip("xyz", view.shown)})
+    low, high = options.get("limits", (None, None))
     if len(view.shown) == 1:
         axes.plot(view.lines[0], values)
-        axes.set_ylim(options.get("limits", (None, None)))
+        axes.set_ylim(low, high)
         return
-    low, high = options.get("limits", (None, None))
-    style = {"cmap": options.get("cmap"), "vmin": low, "vmax": high, "rasterized": True}
+    colours: Collection
     if view.lines:
-        colours = axes.pcolormesh(*view.lines, values.reshape(_PIXELS, -1).T, **style)
+        colours = axes.pcolormesh(*view.lines, values.reshape(_PIXELS, -1).T)
     else:
-        style |= {"depthshade": False} if len(view.shown) == 3 else {}
-        colours = axes.scatter(*view.x.T, c=values, s=6, linewidths=0, **style)
+        flat = {"depthshade": False} if len(view.shown) == 3 else {}
+        colours = axes.scatter(*view.x.T, c=values, s=6, linewidths=0, **flat)  # type: ignore
+    colours.set(cmap=options.get("cmap"), clim=(low, high), rasterized=True)
     # A long thin domain would be a mere line.
     extents = np.ptp(view.x[:, view.shown], axis=0)
     axes.set_aspect("equal" if extents.max() <= 20 * extents.min() else "auto")

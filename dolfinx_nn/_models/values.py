@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from dolfinx_nn._inputs import TensorLike
+from dolfinx_nn._inputs import TensorLike, as_tensor
 from dolfinx_nn._models.model import Model
 
 Arguments = Mapping[str, TensorLike]
@@ -17,7 +17,12 @@ Arguments = Mapping[str, TensorLike]
 @torch.no_grad()
 def field_values(model: Model, x: Tensor, arguments: Arguments, grad: bool) -> dict[str, Tensor]:
     """Each field's values, ``(n, *batch, *value_shape)``, or its gradients with one more axis."""
-    result = (model.grad if grad else model)(x=x, **arguments)
+    call = model.grad if grad else model
+    if "mu" in arguments:
+        # A surrogate takes a batch of parameters, and here it gets one set.
+        result = call(x=x, mu=as_tensor(arguments["mu"]).reshape(1, -1))[0]
+    else:
+        result = call(x=x, **arguments)
     named = result if isinstance(result, Mapping) else {model.name: result}
     return {
         name: y.movedim(y.ndim - 1 - len(field_of(model, name).value_shape) - grad, 0)

@@ -14,9 +14,11 @@ from itertools import count
 import basix
 import basix.ufl
 import numpy as np
+import ufl
 from basix.finite_element import FiniteElement
 from dolfinx import fem, graph, mesh
 from mpi4py import MPI
+from numpy.typing import ArrayLike
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
@@ -59,7 +61,7 @@ class Nodes:
         size, noise = np.ptp(x, axis=1).max(axis=1), self._rounding(x)
 
         def misfit(variant: str) -> float:
-            points = _element(self.cell, self.degree, variant).points
+            points = np.asarray(_element(self.cell, self.degree, variant).points)
             basis = _tabulate(_element(self.cell, self.degree - 1), points)
             rest = (np.eye(len(points)) - basis @ np.linalg.pinv(basis)) @ (x - x[:, :1])
             return np.quantile(np.maximum(np.abs(rest).max(axis=(1, 2)), noise) / size, 0.25)
@@ -96,7 +98,7 @@ class MeshArrays:
     cell: str
     degree: int
     x: np.ndarray
-    cells: Ints
+    cells: np.ndarray
 
     def create(self, comm: MPI.Comm) -> mesh.Mesh:
         """The mesh, spread over the ranks. Collective. One rank holds all the arrays' rows."""
@@ -108,9 +110,7 @@ class MeshArrays:
         owners = graph.adjacencylist(ranks[:, None])._cpp_object
         partitioner = (lambda *_: owners) if comm.size > 1 else None
         # Any number of cells may meet at a facet, as in a network of pipes.
-        return mesh.create_mesh(
-            comm, self.cells, element, self.x, partitioner, max_facet_to_cell_links=None
-        )
+        return mesh.create_mesh(comm, self.cells, ufl.Mesh(element), self.x, partitioner, None)  # type: ignore[arg-type]
 
 
 def recover_mesh(nodes: Nodes, variant: str) -> MeshArrays:
@@ -180,9 +180,10 @@ def _element(cell: str, degree: int, variant: str = "gll_warped") -> FiniteEleme
     )
 
 
-def _tabulate(element: FiniteElement, points: np.ndarray) -> Floats:
+def _tabulate(element: FiniteElement, points: ArrayLike) -> np.ndarray:
     """``(points, nodes)``, with exact zeros and ones where a point is a node."""
-    table = element.tabulate(0, points)[0, :, :, 0]
+    points = np.asarray(points)
+    table = np.asarray(element.tabulate(0, points))[0, :, :, 0]
     hits = np.abs(points[:, None] - element.points).max(axis=2) < 1e-14
     return np.where(hits.any(axis=1, keepdims=True), hits, table)
 

@@ -41,7 +41,7 @@ class Grid:
         self.degree = lagrange_degree(self.cell, cells.shape[1])
         cells = cells[:, perm_vtk(mesh.to_type(self.cell), cells.shape[1])]
         ghosts = _joined([(piece.cell_data.get(GHOSTS), piece.cells) for piece in pieces])
-        self.rows = np.flatnonzero(ghosts == 0)
+        self.rows: Ints = np.flatnonzero(ghosts == 0)
         if len(pieces) > 1:
             cells = _owners(pieces, self.x, cells)[cells]
             self.rows = _each_once(cells[:, : self.nvertices], self.rows, pieces)

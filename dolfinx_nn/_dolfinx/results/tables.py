@@ -39,7 +39,7 @@ class TagTable:
     """Labels of entities, which are given by their ``(n, vertices)`` nodes in the mesh."""
 
     cell: str
-    vertices: Ints
+    vertices: np.ndarray
     values: Ints
 
 
@@ -98,10 +98,10 @@ class Collector:
                 if arrays[name][0] not in pieces[0].point_data:
                     on_cells.add(name)
         base = self._base(grids, [self._grid(_read(step, ())) for step in others])
-        arrays_ = recover_mesh(base.nodes, self._variant(base))
+        recovered = recover_mesh(base.nodes, self._variant(base))
         kinds = [step.real.dtype for name in grids for step in values[name]]
-        precision = np.result_type(arrays_.x, *kinds)
-        msh = replace(arrays_, x=arrays_.x.astype(precision))
+        precision = np.result_type(recovered.x, *kinds)
+        msh = replace(recovered, x=recovered.x.astype(precision))
         fields = {
             name: self._field(name, grid, values[name], name in on_cells, msh)
             for name, grid in grids.items()

@@ -14,6 +14,7 @@ from dolfinx_nn._optional import needs
 
 with needs("vtk"):
     from vtkmodules.util.numpy_support import vtk_to_numpy
+    from vtkmodules.vtkCommonCore import vtkCommand
     from vtkmodules.vtkCommonDataModel import vtkFieldData
     from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 
@@ -116,7 +117,7 @@ def _run(
 
     record.CallDataType = "string0"  # type: ignore[attr-defined]
     for source in (reader, reader.GetExecutive()):
-        source.AddObserver("ErrorEvent", record)
+        source.AddObserver(vtkCommand.ErrorEvent, record)
     action(reader)
     if errors:
         raise ValueError(f"{file.name} is damaged, or no VTU file. VTK says: {errors[0]}")
