@@ -25,8 +25,8 @@ python -m pip wheel --quiet --no-deps --no-build-isolation "git+file://$checkout
 "$plain_python" -m venv plain
 plain/bin/pip install --quiet torch==2.13.0 ./*.whl
 # A file in the place of each cache folder stops root too.
-for folder in plain/lib/python*/site-packages/dolfinx_nn/{,*/}; do
-    rm -rf "${folder}__pycache__" && touch "${folder}__pycache__"
+for file in $(find plain/lib/python*/site-packages/dolfinx_nn -name __init__.py); do
+    rm -rf "${file%/*}/__pycache__" && touch "${file%/*}/__pycache__"
 done
 chmod -R a-w plain
 alone=(env -i HOME=/dev/null)

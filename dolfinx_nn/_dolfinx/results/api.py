@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from dolfinx import mesh
+from dolfinx import fem, mesh
 from mpi4py import MPI
 
 from dolfinx_nn._dolfinx.convert import to_torch
 from dolfinx_nn._dolfinx.results.files import read_contents
 from dolfinx_nn._dolfinx.results.request import Contents, ElementHints
+from dolfinx_nn._models.fields import Fields
 from dolfinx_nn._models.model import Model
 
 
@@ -49,6 +50,11 @@ def read_result(
 
 def to_model(contents: Contents, gather: bool) -> Model:
     """One model of all the fields. Collective."""
-    first, *others = contents.fields.values()
-    source = contents.fields if others or isinstance(first, mesh.MeshTags) else first
-    return to_torch(source, gather=gather, **({"times": contents.times} if contents.times else {}))
+    fields, times = contents.fields, contents.times
+    if all(isinstance(field, mesh.MeshTags) for field in fields.values()):
+        # Tags do not know their mesh, so to_torch needs a space beside them.
+        beside = {"": fem.functionspace(contents.msh, ("DG", 0))}
+        model = to_torch(beside | fields, gather=gather)  # type: ignore[arg-type]
+        return Fields({name: model[name] for name in fields})
+    source = fields if len(fields) > 1 else next(iter(fields.values()))
+    return to_torch(source, times=times, gather=gather)  # type: ignore[arg-type]

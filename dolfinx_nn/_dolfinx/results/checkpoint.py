@@ -34,8 +34,8 @@ class Checkpoint:
 
     def read(self, chosen: Times, hints: ElementHints) -> Contents:
         """These fields at these times. Collective."""
-        contents = Contents({})
-        msh = self._mesh(chosen, contents.notes)
+        notes: list[str] = []
+        contents = Contents(msh := self._mesh(chosen, notes), notes=notes)
         for name, times in chosen.items():
             values, _ = self._reader.read_dofs(self.path, self.comm, name, times[0], self._options)
             element, V = self._space(msh, name, self.comm.allreduce(len(values)), hints)

@@ -28,12 +28,16 @@ class Contents:
     """Fields on one mesh.
 
     Attributes:
+        msh: The mesh.
         fields: A list holds one Function for each of ``times``.
         times: None if no field has several steps.
         notes: What was assumed, for the user to check.
     """
 
-    fields: dict[str, fem.Function | list[fem.Function] | mesh.MeshTags]
+    msh: mesh.Mesh
+    fields: dict[str, fem.Function | list[fem.Function] | mesh.MeshTags] = field(
+        default_factory=dict
+    )
     times: Sequence[float] | None = None
     notes: list[str] = field(default_factory=list)
 

@@ -60,7 +60,7 @@ class Visualisation:
         outline = self.comm.bcast(tables and tables.without_rows())
         tables = tables or outline
         msh = tables.mesh.create(self.comm)
-        contents, spaces = Contents({}), dict[Lagrange, fem.FunctionSpace]()
+        contents, spaces = Contents(msh), dict[Lagrange, fem.FunctionSpace]()
         for name, wanted in chosen.items():
             if name in tables.tags:
                 contents.fields[name] = _tags(msh, name, tables.tags[name])
