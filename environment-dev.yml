@@ -8,6 +8,7 @@ dependencies:
   - python-gmsh>=4.13
   - scifem>=0.21
   - vtk-base>=9.3
+  - pyvista>=0.46  # io4dolfinx writes VTKHDF with it
   - sqlite>=3.49  # VTK needs it, and an old one would overwrite the library that Python uses
   - pytest>=8
   - pytest-timeout>=2.3

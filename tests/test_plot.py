@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
-from dolfinx_nn._models.plot import plot
 from support import fields, meshes
 
 
@@ -30,7 +29,7 @@ def pixels(axes):
 
 def test_a_domain_with_a_notch(tmp_path):
     net = dnn.to_torch(linear(meshes.lshape(MPI.COMM_SELF), 3, -4), outside="nearest")
-    figure = plot(net, tmp_path / "u.png")
+    figure = net.plot(tmp_path / "u.png")
     x, y, values = pixels(figure.axes[0])
     expected = np.where((x > 0) & (y < 0), np.nan, 5 * abs(x + 2 * y))
     np.testing.assert_allclose(values, expected, atol=1e-12)
@@ -39,7 +38,7 @@ def test_a_domain_with_a_notch(tmp_path):
     assert figure._repr_png_().startswith(b"\x89PNG")
 
     axes = Figure().subplots()
-    plot(net, component=1, bounds=[(0, 0), (1e-6, 1e-6)], axes=axes, cmap="magma", limits=(-1, 0))
+    net.plot(component=1, bounds=[(0, 0), (1e-6, 1e-6)], axes=axes, cmap="magma", limits=(-1, 0))
     assert axes.collections[0].get_clim() == (-1, 0) and axes.collections[0].cmap.name == "magma"
     x, y, values = pixels(axes)
     assert x.max() == pytest.approx(1e-6) and np.abs(values + 4 * (x + 2 * y)).max() < 1e-14
@@ -51,7 +50,7 @@ def test_a_slice_of_each_function_of_a_list():
     v = u.copy()
     v.x.array[:] *= -1
     net = dnn.to_torch([u, v])
-    for axes, sign in zip(plot(net, slice="y=0.25").axes, (1, -1)):
+    for axes, sign in zip(net.plot(slice="y=0.25").axes, (1, -1)):
         x, z, values = pixels(axes)
         assert np.abs(values - sign * (x + 0.5 + 4 * z)).max() < 1e-12
         assert (axes.get_xlabel(), axes.get_ylabel()) == ("x", "z")
@@ -64,13 +63,13 @@ def test_a_slice_of_each_function_of_a_list():
         ({"axes": Figure().subplots()}, "2 panels"),
     ):
         with pytest.raises(ValueError, match=cause):
-            plot(net, **options)
+            net.plot(**options)
 
 
 def test_curves_and_surfaces(tmp_path):
     curve = meshes.box(MPI.COMM_SELF, "interval", 8, warp=fields.dome)
-    (dots,) = plot(dnn.to_torch(linear(curve, 1j, dtype=complex)), component=1).axes[0].collections
+    (dots,) = dnn.to_torch(linear(curve, 1j, dtype=complex)).plot(component=1).axes[0].collections
     assert np.abs(dots.get_array() - dots.get_offsets() @ [1, 2]).max() < 1e-12
     surface = meshes.box(MPI.COMM_SELF, "triangle", 4, warp=fields.dome)
-    assert plot(dnn.to_torch(linear(surface, 1)), tmp_path / "u.png").axes[0].name == "3d"
+    assert dnn.to_torch(linear(surface, 1)).plot(tmp_path / "u.png").axes[0].name == "3d"
     assert matplotlib.image.imread(tmp_path / "u.png").std() > 0.05

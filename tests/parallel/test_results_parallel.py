@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from dolfinx import fem, io
+from dolfinx import fem, io, mesh
 from dolfinx.mesh import GhostMode
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
-from dolfinx_nn._dolfinx.results.api import read_result
-from dolfinx_nn._models.plot import plot
+from dolfinx_nn import read_result
 from support import fields, meshes, oracle
 from support.results import write
 
@@ -57,6 +56,34 @@ def test_ranks_without_cells(file, shared_path):
     fields.assert_equals(read_result(path, comm=COMM), u, 1e-10)
 
 
+def test_pieces_without_global_numbers(shared_path):
+    u = fields.random(meshes.box(COMM, "triangle", 4, ghost_mode=GhostMode.shared_facet), 2)
+    write(shared_path / "u.pvd", [u])
+    piece = shared_path / f"u_p{COMM.rank}_000000.vtu"
+    piece.write_text(piece.read_text().replace("vtkOriginalPointIds", "other"))
+    COMM.barrier()
+    net = read_result(shared_path / "u000000.pvtu", "f")
+    fields.assert_equals(net, u, 1e-10)
+    assert net.coefficients.numel() == 81
+
+
+def test_fields_steps_and_tags_as_shards(shared_path):
+    msh = meshes.box(COMM, "triangle", 4, shuffle=True)
+    u, path = fields.random(msh, 1), shared_path / "u.xdmf"
+    left = mesh.locate_entities(msh, 2, lambda x: x[0] < 0.5 + 1e-9)
+    tags = mesh.meshtags(msh, 2, left, np.full(len(left), 7, np.int32))
+    tags.name = "material"
+    with io.XDMFFile(COMM, path, "w") as file:
+        file.write_mesh(msh)
+        file.write_meshtags(tags, msh.geometry)
+        for time in (0, 1):
+            file.write_function(oracle.randomise(u, time), time)
+    x, _, values, _ = oracle.sample(u)
+    result = read_result(path, comm=COMM)(x, t=1.0)
+    assert fields.distance(result["f"], values) < 1e-10
+    assert ((result["material"] == 7).numpy() == (x[:, 0] < 0.5)).all()
+
+
 def test_errors_reach_all_ranks(shared_path):
     path = write(shared_path / "u.pvd", [fields.random(meshes.box(COMM, "triangle", 3), 1)])
     with pytest.raises(ValueError, match="no field 'w'"):
@@ -70,8 +97,8 @@ def test_errors_reach_all_ranks(shared_path):
 def test_a_shard_draws_the_whole_field(shared_path):
     u = fem.Function(fem.functionspace(meshes.box(COMM, "interval", 3), ("Lagrange", 2)))
     shard = dnn.to_torch(oracle.randomise(u), gather=False)
-    x, y = plot(shard, shared_path / "u.png").axes[0].lines[0].get_data()
+    x, y = shard.plot(shared_path / "u.png").axes[0].lines[0].get_data()
     assert (x[0], x[-1]) == (0, 1) and (shared_path / "u.png").stat().st_size > 5000
     assert np.abs(dnn.to_torch(u)(x[:, None]).detach().numpy() - y).max() < 1e-12
     with pytest.raises(FileNotFoundError):
-        plot(shard, shared_path / "missing" / "u.png")
+        shard.plot(shared_path / "missing" / "u.png")

@@ -39,9 +39,9 @@ def write(path, functions, times=(0.0,), update=lambda time: None, **options):
             for time in steps():
                 file.write(time)
     else:
-        vtkhdf.write_mesh(path, msh)
+        vtkhdf.write_mesh(str(path), msh)
         for time in steps():
-            _write_vtkhdf(path, *functions, time)
+            _write_vtkhdf(str(path), *functions, time)
     msh.comm.barrier()
     return path
 

@@ -109,8 +109,9 @@ class MeshArrays:
         ranks = np.linspace(0, comm.size, len(self.cells), endpoint=False).astype(np.int32)
         owners = graph.adjacencylist(ranks[:, None])._cpp_object
         partitioner = (lambda *_: owners) if comm.size > 1 else None
-        # Any number of cells may meet at a facet, as in a network of pipes.
-        return mesh.create_mesh(comm, self.cells, ufl.Mesh(element), self.x, partitioner, None)  # type: ignore[arg-type]
+        # On a curve or a surface, many cells may meet at a facet, as in a network of pipes.
+        links = 2 if self.x.shape[1] == CELLS[self.cell].tdim else 1000
+        return mesh.create_mesh(comm, self.cells, ufl.Mesh(element), self.x, partitioner, links)
 
 
 def recover_mesh(nodes: Nodes, variant: str) -> MeshArrays:
