@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
@@ -86,6 +87,71 @@ def test_near_misses_and_a_fill_value(tmp_path, capsys):
     )
     assert run("eval", NETWORK, points, "--time", 1) == 1
     assert "takes no --time" in capsys.readouterr().err
+
+
+def test_all_fields_and_steps(tmp_path, capsys):
+    msh = meshes.box(COMM, "triangle", 3, shuffle=True)
+    u, p = fields.random(msh, 2, (2,)), fields.random(msh, 1)
+    u.name, p.name = "velocity", "p"
+    result = write(tmp_path / "flow.pvd", [u, p], [0.0, 2.0], lambda t: set_step([u, p], t))
+    assert run("info", result) == 0
+    assert "velocity: 2 steps, at 0, 2\np: 2 steps" in capsys.readouterr().out
+    assert run("convert", result, model := tmp_path / "flow.safetensors") == 0
+    assert run("info", model) == 0
+    assert "velocity: P2, shape (2,)" in capsys.readouterr().out
+    assert run("convert", result, tmp_path / "flow_p0_000000.vtu") == 1
+
+    steps = []
+    for time in (0.0, 2.0):
+        set_step([u, p], time)
+        steps.append((oracle.sample(u), oracle.sample(p)))
+    x = steps[0][0].x
+    t = np.linspace(0, 2, len(x))
+    np.savetxt(points := tmp_path / "x.csv", np.c_[t, x], delimiter=",", header="t,x,y")
+    for share, options in ((t / 2, []), (0.25, ["--time", 0.5])):
+        table = printed(capsys, model, points, "--grad", *options)
+        (u0, p0), (u1, p1) = steps
+        for column, first, last in (
+            ("t", 0 * t, 2 + 0 * t),
+            ("velocity_1", u0.values[:, 1], u1.values[:, 1]),
+            ("dvelocity_0_dy", u0.gradients[:, 0, 1], u1.gradients[:, 0, 1]),
+            ("p", p0.values, p1.values),
+            ("dp_dx", p0.gradients[:, 0], p1.gradients[:, 0]),
+        ):
+            assert distance(table[column].copy(), first + share * (last - first)) < 1e-10
+    assert printed(capsys, model, points, "--name", "p").dtype.names == ("x", "y", "t", "p")
+    assert run("eval", model, points, "--time", 3) == 1
+
+    assert run("export", model, tmp_path / "flow.onnx") == 0
+    session = onnxruntime.InferenceSession(tmp_path / "flow.onnx")
+    assert distance(session.run(["p"], {"x": x, "t": 0 * t})[0][:, 0], p0.values) < 1e-10
+    assert run("plot", model, tmp_path / "flow.png", "--time", 1) == 0
+    titles = [axes.get_title() for axes in dnn.load(model).plot().axes[:2]]
+    assert titles == ["magnitude of velocity, t = 2", "p, t = 2"]
+
+
+def test_a_surrogate(tmp_path, capsys):
+    surrogate = FIXTURES / "surrogate-1.safetensors"
+    (points := tmp_path / "x.csv").write_text("0.5,0.25\n")
+    table = printed(capsys, surrogate, points, "--mu", 2, "--grad")
+    assert table.dtype.names == ("x", "y", "u", "du_dx", "du_dy")
+    assert np.allclose(table[0].tolist(), [0.5, 0.25, -0.25, 0.5, -2], atol=1e-4)
+    assert run("eval", surrogate, points) == 1
+    assert "--mu" in capsys.readouterr().err
+    assert run("eval", surrogate, points, "--mu", 100) == 1
+    assert run("eval", surrogate, points, "--mu", 100, "--extrapolate") == 0
+    assert run("plot", surrogate, tmp_path / "s.png", "--mu", 2) == 0
+    assert run("export", surrogate, tmp_path / "s.onnx") == 0
+    session = onnxruntime.InferenceSession(tmp_path / "s.onnx")
+    assert abs(session.run(None, {"x": [[0.5, 0.25]], "mu": [[2.0]]})[0].item() + 0.25) < 1e-4
+
+
+def test_a_model_with_a_module_of_the_user(tmp_path, capsys):
+    dnn.save(dnn.Corrected(dnn.load(NETWORK), torch.nn.Linear(2, 1)), path := tmp_path / "c")
+    assert run("info", path) == 0
+    assert "Linear" in capsys.readouterr().out
+    assert run("plot", path, tmp_path / "c.png") == 1
+    assert "no code" in capsys.readouterr().err
 
 
 def test_columns_of_a_complex_vector(tmp_path, capsys):

@@ -209,7 +209,7 @@ def _draw(axes: Axes, view: _View, values: Floats, options: PlotOptions) -> None
     else:
         flat = {"depthshade": False} if len(view.shown) == 3 else {}
         colours = axes.scatter(*view.x.T, c=values, s=6, linewidths=0, **flat)  # type: ignore
-    colours.set(cmap=options.get("cmap"), clim=(low, high), rasterized=True)
+    colours.set(cmap=options.get("cmap"), clim=(low, high), rasterized=len(view.shown) == 2)
     # A long thin domain would be a mere line.
     extents = np.ptp(view.x[:, view.shown], axis=0)
     axes.set_aspect("equal" if extents.max() <= 20 * extents.min() else "auto")
