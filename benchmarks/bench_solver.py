@@ -150,9 +150,9 @@ def million():
     with timed("solve"):
         c = solve(mlp)
     with timed("gradient"):
-        c.sum().backward()
+        (loss := c @ c).backward()
     # The last bias scales the conductivity by its exponential, and so divides u by that.
-    error = abs(mlp[-1].bias.grad.item() / c.sum().item() + 1)
+    error = abs(mlp[-1].bias.grad.item() / (2 * loss.item()) + 1)
     peak = comm.allreduce(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
     if comm.rank == 0:
         row = table("DOFs", "Ranks", "Solve, s", "Gradient, s", "Its error", "Peak memory, GB")

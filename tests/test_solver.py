@@ -325,6 +325,26 @@ def test_training_frees_what_it_takes(msh):
     assert alive == [None, None]
 
 
+def test_the_residual_loss_takes_the_same_inputs(case):
+    model, bend = solves.mlp(), solves.mlp(2)
+    loss = dnn.residual_loss(case.F, case.u, case.bcs, inputs=case.inputs)
+    c = torch.tensor([0.7, 1.3], dtype=torch.float64)
+    moved = {"displacement": lambda x: bend(x) / 9}
+    assert loss(dnn.Solver(*case)(model, c, model, **moved), model, c, model, **moved) < 1e-24
+
+    def line(t, moves=False):
+        u, m, g = (lambda x, k=k: torch.sin(k * t + x @ c) for k in (1, 2, 3))
+        return loss(u, m, c + t, g, displacement=(lambda x: t * bend(x)) if moves else None)
+
+    t = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    with torch.no_grad():
+        second = solves.differences(line, [t], [1], 0.005)[1]
+        first = solves.differences(lambda t: line(t, True), [t], [1], 0.005)[0]
+    assert error(torch.autograd.grad(line(t, True), t)[0], first) < 1e-9
+    (slope,) = torch.autograd.grad(line(t), t, create_graph=True)
+    assert error(torch.autograd.grad(slope, t)[0], second) < 1e-9
+
+
 def test_training_on_the_residual_does_not_depend_on_the_mesh():
     def losses(n):
         u = fem.Function(fem.functionspace(meshes.box(MPI.COMM_SELF, "triangle", n), ("P", 2)))

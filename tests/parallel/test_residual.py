@@ -79,26 +79,6 @@ def test_a_form_that_is_no_inner_product_is_refused(weights, held, cause):
         Poisson().loss(weights, held)
 
 
-def test_the_inputs_are_those_of_a_solver():
-    case, model, bend = solves.conduction(solves.square(COMM)), solves.mlp(), solves.mlp(2)
-    loss = dnn.residual_loss(case.F, case.u, case.bcs, inputs=case.inputs)
-    c = torch.tensor([0.7, 1.3], dtype=torch.float64)
-    moved = {"displacement": lambda x: bend(x) / 9}
-    assert loss(dnn.Solver(*case)(model, c, model, **moved), model, c, model, **moved) < 1e-24
-
-    def line(t, moves=False):
-        u, m, g = (lambda x, k=k: torch.sin(k * t + x @ c) for k in (1, 2, 3))
-        return loss(u, m, c + t, g, displacement=(lambda x: t * bend(x)) if moves else None)
-
-    t = torch.zeros((), dtype=torch.float64, requires_grad=True)
-    with torch.no_grad():
-        second = solves.differences(line, [t], [1], 0.005)[1]
-        first = solves.differences(lambda t: line(t, True), [t], [1], 0.005)[0]
-    assert error(torch.autograd.grad(line(t, True), t)[0], first) < 1e-9
-    (slope,) = torch.autograd.grad(line(t), t, create_graph=True)
-    assert error(torch.autograd.grad(slope, t)[0], second) < 1e-9
-
-
 def test_networks_and_shards_get_the_serial_gradient():
     case = solves.conduction(solves.square(COMM))
     loss, m = dnn.residual_loss(case.F, case.u, case.bcs), case.inputs[0]

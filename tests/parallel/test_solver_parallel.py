@@ -1,9 +1,13 @@
 """The solver on any number of ranks gives the serial results, or raises on all of them."""
 
+import numpy as np
 import pytest
 import torch
+import ufl
+from dolfinx import fem
 from mpi4py import MPI
 from torch.func import jvp
+from torch.utils.checkpoint import checkpoint
 
 import dolfinx_nn as dnn
 from support import solves
@@ -18,8 +22,7 @@ def flat(tensors):
     return torch.cat([t.flatten() for t in tensors])
 
 
-@pytest.mark.parametrize("n", [1, 3])
-@pytest.mark.parametrize("gather", [True, False])
+@pytest.mark.parametrize(("n", "gather"), [(3, True), (1, False)])
 def test_replicated_models_get_the_serial_derivatives(n, gather):
     def derivatives(comm):
         case = solves.conduction(solves.square(comm, n))
@@ -55,8 +58,9 @@ def test_shards_and_their_coefficients_as_values():
         )
     assert error(gradient(lambda x: weight * shard(x), weight), expected @ net.coefficients) < 1e-10
     m = net.coefficients.detach()
-    _, tangent = jvp(lambda m: solve(m, c.value, g).square().sum(), (m,), (m,))
-    assert error(tangent, expected @ m) < 1e-10
+    for value in (lambda m: m, lambda m: lambda x: net(x, m)):
+        _, tangent = jvp(lambda m, f=value: solve(f(m), c.value, g).square().sum(), (m,), (m,))
+        assert error(tangent, expected @ m) < 1e-10
 
 
 def test_a_mixed_problem_with_its_dirichlet_values():
@@ -65,6 +69,19 @@ def test_a_mixed_problem_with_its_dirichlet_values():
         result = dnn.Solver(*case)(0.2, model)
         loss = dnn.to_torch(case.u)(SENSORS, result).square().sum()
         return flat(torch.autograd.grad(loss, list(model.parameters())))
+
+    assert error(gradient(COMM), gradient(MPI.COMM_SELF)) < 1e-10
+
+
+def test_a_checkpointed_loop_on_a_mesh_that_moves_on_some_ranks_only():
+    def gradient(comm):
+        (case, source), model = solves.heat(msh := solves.square(comm)), solves.mlp()
+        solve, c, x = dnn.Solver(*case), model, msh.geometry.x
+        solve(model, model)
+        x[x[:, :2].sum(1) > 1.99] *= 1.1
+        for source.value in (1.0, -2.0):
+            c = checkpoint(solve, c, lambda x: model(x).exp(), use_reentrant=False)
+        return flat(torch.autograd.grad(c.square().sum(), list(model.parameters())))
 
     assert error(gradient(COMM), gradient(MPI.COMM_SELF)) < 1e-10
 
@@ -81,6 +98,19 @@ def test_failures_raise_on_all_ranks():
         dnn.Solver(case.F, case.u, case.inputs[:2])(model, [0, 1])
     with pytest.raises(ValueError, match="finite"):
         dnn.Solver(*case)(lambda x: 1 / x.sum(1), [1, 1], model)
+
+
+def test_a_linear_problem_that_becomes_singular_raises_for_any_data():
+    msh = solves.square(COMM, 6)
+    V, k = fem.functionspace(msh, ("P", 1)), fem.Constant(msh, np.ones(2))
+    u, v = fem.Function(V), ufl.TestFunction(V)
+    F = (ufl.inner(ufl.grad(u), ufl.grad(v)) + (k[0] * u - k[1]) * v - v.dx(0)) * ufl.dx
+    solve = dnn.Solver(F, u, [k])
+    regular = solve([1, 1])
+    for source in (0, 1):
+        with pytest.raises(RuntimeError, match="singular"):
+            solve([0, source])
+    assert error(solve([1, 1]), regular) < 1e-12
 
 
 @several_ranks

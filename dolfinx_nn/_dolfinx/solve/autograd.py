@@ -8,35 +8,17 @@ tangents of any ordinary operation.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from dolfinx_nn._dolfinx.solve.derivatives import TEST, Derivatives, Term
-from dolfinx_nn._dolfinx.solve.equation import Background, Equation
-from dolfinx_nn._dolfinx.solve.problem import Problem
-from dolfinx_nn._mpi.collectives import any_rank
-from dolfinx_nn._mpi.linear import Operation, join_step, record_step
+from dolfinx_nn._dolfinx.solve.derivatives import TEST, Term
+from dolfinx_nn._dolfinx.solve.recording import Call, difference, restore, save
+from dolfinx_nn._mpi.linear import Operation
 from dolfinx_nn._space import Floats
 from dolfinx_nn._torch import Context
 
 Direction = tuple[int, Tensor]
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """What the derivatives of one call need besides tensors.
-
-    Attributes:
-        checksum: That of the background if a checkpoint may repeat the call, and otherwise 0.
-    """
-
-    equation: Equation
-    derivatives: Derivatives
-    background: Background
-    checksum: int
-    problem: Problem | None
 
 
 def solution(call: Call, guess: Tensor, boundary: Tensor, values: Sequence[Tensor]) -> Tensor:
@@ -68,12 +50,12 @@ class _Derivative(Operation):
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
         call, ctx.term, *tensors = inputs
-        _save(ctx, call, output, tensors)
+        save(ctx, call, output, tensors)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Context, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, gradient = _restore(ctx, incoming)
+        tensors, gradient = restore(ctx, incoming)
         state, directions = _split(ctx.term, tensors)
         directions.append((ctx.term.free, gradient))
         wanted = ctx.needs_input_grad[2:]
@@ -93,7 +75,7 @@ class _Derivative(Operation):
             if tangent is not None:
                 changed = [*directions[:i], (directions[i][0], tangent), *directions[i + 1 :]]
                 terms.append(derivative(ctx.call, state, ctx.term.free, changed))
-        return _difference(ctx.shape, terms, [])
+        return difference(ctx.shape, terms, [])
 
 
 class _Inverse(Operation):
@@ -112,12 +94,12 @@ class _Inverse(Operation):
     def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
         call, ctx.transposed, _, *state = inputs
         ctx.row, ctx.column = (0, TEST) if ctx.transposed else (TEST, 0)
-        _save(ctx, call, output, [output, *state])
+        save(ctx, call, output, [output, *state])
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Context, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x, *state), gradient = _restore(ctx, incoming)
+        (x, *state), gradient = restore(ctx, incoming)
         y = _Inverse.apply(ctx.call, not ctx.transposed, gradient, *state)
         directions = [(ctx.row, -y), (ctx.column, x)]
         return None, None, y, *_gradients(ctx.call, state, directions, ctx.needs_input_grad[3:])
@@ -128,7 +110,7 @@ class _Inverse(Operation):
     ) -> Tensor:
         x, *state = ctx.saved_tensors
         changes = _changes(ctx.call, state, ctx.row, [(ctx.column, x)], tangents)
-        return _Inverse.apply(ctx.call, ctx.transposed, _difference(x.shape, [b], changes), *state)
+        return _Inverse.apply(ctx.call, ctx.transposed, difference(x.shape, [b], changes), *state)
 
 
 class _Solve(Operation):
@@ -143,12 +125,12 @@ class _Solve(Operation):
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
         call, _, _, _, *values = inputs
-        _save(ctx, call, output, [output, *values])
+        save(ctx, call, output, [output, *values])
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Context, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        state, gradient = _restore(ctx, incoming)
+        state, gradient = restore(ctx, incoming)
         adjoint = [(TEST, -_Inverse.apply(ctx.call, True, gradient, *state))]
         results = _gradients(ctx.call, state, adjoint, ctx.needs_input_grad[3:])
         # The Dirichlet values act through the fixed DOFs of u, which the gradient also reads.
@@ -159,39 +141,9 @@ class _Solve(Operation):
     @staticmethod
     def jvp(ctx: Context, *all_tangents: Tensor | None) -> Tensor:
         state, tangents = ctx.saved_tensors, all_tangents[3:]
-        change = _difference(state[0].shape, _changes(ctx.call, state, TEST, [], tangents), [])
+        change = difference(state[0].shape, _changes(ctx.call, state, TEST, [], tangents), [])
         response = _Inverse.apply(ctx.call, False, change, *state)
-        return _difference(response.shape, tangents[:1], [response])
-
-
-class _Sum(Operation):
-    """The sum of the first ``count`` terms, less the others."""
-
-    @staticmethod
-    def forward(count: int, *terms: Tensor) -> Tensor:
-        return sum(terms[:count], torch.zeros_like(terms[0])) - sum(terms[count:])
-
-    @staticmethod
-    def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
-        ctx.count = inputs[0]
-
-    @staticmethod
-    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        others = len(ctx.needs_input_grad) - 1 - ctx.count
-        return None, *[gradient] * ctx.count, *[-gradient] * others
-
-    @staticmethod
-    def jvp(ctx: Context, _: None, *tangents: Tensor) -> Tensor:
-        return _Sum.apply(ctx.count, *tangents)
-
-
-def _difference(
-    shape: torch.Size, plus: Sequence[Tensor | None], minus: Sequence[Tensor | None]
-) -> Tensor:
-    added, taken = ([term for term in terms if term is not None] for terms in (plus, minus))
-    if not added and not taken:
-        return torch.zeros(shape, dtype=torch.float64)
-    return _Sum.apply(len(added), *added, *taken)
+        return difference(response.shape, tangents[:1], [response])
 
 
 def _changes(
@@ -227,27 +179,3 @@ def _split(term: Term, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], lis
 
 def _arrays(tensors: Sequence[Tensor]) -> list[Floats]:
     return [tensor.numpy(force=True) for tensor in tensors]
-
-
-def _save(ctx: Context, call: Call, output: Tensor, tensors: Sequence[Tensor]) -> None:
-    ctx.call, ctx.shape = call, output.shape
-    record_step(ctx, call.equation.comm)
-    # Tangents of zeros would have their terms compiled and assembled.
-    ctx.set_materialize_grads(False)
-    ctx.save_for_forward(*tensors)
-    # A checkpoint keeps ``ctx``, but replaces the saved tensors by those of a second run.
-    ctx.save_for_backward(*tensors, torch.tensor(call.checksum))
-
-
-def _restore(ctx: Context, gradient: Tensor | None) -> tuple[list[Tensor], Tensor]:
-    """The saved tensors and the result's gradient, at the start of a backward step."""
-    if gradient is None:
-        gradient = torch.zeros(ctx.shape, dtype=torch.float64)
-    gradient = join_step(ctx, gradient)
-    *tensors, checksum = ctx.saved_tensors
-    if any_rank(ctx.call.equation.comm, int(checksum) != ctx.call.checksum):
-        raise RuntimeError(
-            "A checkpoint repeated a solve with other Functions, Constants or nodes than the first "
-            "time. List what changes among the inputs, or set it inside the checkpointed function."
-        )
-    return tensors, gradient

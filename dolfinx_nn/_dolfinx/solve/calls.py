@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._dolfinx.solve.autograd import Call
 from dolfinx_nn._dolfinx.solve.derivatives import Derivatives
 from dolfinx_nn._dolfinx.solve.equation import Background, Equation
 from dolfinx_nn._dolfinx.solve.problem import Problem
+from dolfinx_nn._dolfinx.solve.recording import Call
 from dolfinx_nn._dolfinx.solve.values import Reader, Value
 from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import raise_together

@@ -19,6 +19,8 @@ from dolfinx_nn._space import Floats
 
 # Within this relative change of the unknown, refining is cheaper than factorising again.
 _NEAR = 1e-3
+# MUMPS's numbers of its smallest and largest pivots, after its scaling.
+_PIVOT_RANGE = 19, 21
 SINGULAR = (
     "The Jacobian is singular, or too ill-conditioned for float64. Is a Dirichlet condition "
     "missing, is a pressure or a rigid motion left free, or does a coefficient vanish?"
@@ -92,7 +94,7 @@ class Jacobian:
     def solve(self, b: Floats, transposed: bool = False, regular: bool = False) -> Floats:
         """Solve on the free DOFs. The others are ignored in ``b``, and zero in the result.
 
-        If the matrix is known to be ``regular``, a residual at rounding level saves the refinement.
+        If the matrix is ``regular``, a residual at rounding level saves the refinement.
 
         Raises:
             RuntimeError: If the matrix is singular, or an iterative solver does not converge.
@@ -101,7 +103,9 @@ class Jacobian:
         if not np.isfinite(self.fields.sizes(b)).all():
             raise RuntimeError("The right-hand side of a linear solve is not finite.")
         x = self.apply_inverse(b, transposed)
-        if not self.direct or (regular and self._solves(x, b, transposed)):
+        if not self.direct or (
+            (regular or self._pivots_are_large()) and self._solves(x, b, transposed)
+        ):
             return x
         left = self._refine(x, b, transposed)
         self.require_regular(suspect=left.by_field > NOISE)
@@ -153,6 +157,14 @@ class Jacobian:
         inexact = self.direct and kind != "lu"
         hint = f" Or is pc_type {kind} no exact solver for this matrix?" if inexact else ""
         return RuntimeError(SINGULAR + hint)
+
+    def _pivots_are_large(self) -> bool:
+        """Whether MUMPS made the factors, and met no pivot that could be a rounded zero."""
+        pc = self.ksp.getPC()
+        if pc.getType() not in ("lu", "cholesky") or pc.getFactorSolverType() != "mumps":
+            return False
+        smallest, largest = map(pc.getFactorMatrix().getMumpsRinfog, _PIVOT_RANGE)
+        return smallest > 1e-6 * largest
 
     def _solves(self, x: Floats, b: Floats, transposed: bool) -> bool:
         """Whether the residual is rounding, both row by row and beside the right-hand side."""

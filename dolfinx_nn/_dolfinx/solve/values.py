@@ -56,7 +56,7 @@ class Reader:
                     raise ValueError(f"{self._name} has shape {shape}, not {tuple(tensor.shape)}.")
             return summation(comm).T(tensor.flatten())
         if callable(value):
-            if self._interpolation is None or nodes is not self._nodes:
+            if self._interpolation is None or any_rank(comm, nodes is not self._nodes):
                 self._interpolation, self._nodes = Interpolation(variable.space), nodes
             return self._as_tensor(self._interpolate(self._interpolation, value))
         return self._from_coefficients(variable, value)
@@ -94,8 +94,10 @@ class Reader:
         if comm.size == 1 or isinstance(model, Shard):
             return functionals(interpolation.values(model, x, check))
         # Each rank evaluates its copy of the model everywhere, and so gets the whole gradient.
+        with untraced():
+            everywhere = torch.from_numpy(allgather_rows(comm, x))
         with same_points():
-            y = interpolation.values(model, torch.from_numpy(allgather_rows(comm, x)), check)
+            y = interpolation.values(model, everywhere, check)
         first = sum(comm.allgather(len(x))[: comm.rank])
         return functionals(concatenation(comm, first, len(x)).T(y))
 
