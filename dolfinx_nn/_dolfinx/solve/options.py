@@ -28,7 +28,7 @@ def register(owner: object, given: Options | None) -> str:
     prefix = f"dolfinx_nn_solver_{next(_numbers)}_"
     database = PETSc.Options(prefix)
     for name, value in options.items():
-        database.setValue(name, value)
+        database.setValue(name, value)  # type: ignore[arg-type]
     weakref.finalize(owner, _forget, database, list(options))
     return prefix
 
