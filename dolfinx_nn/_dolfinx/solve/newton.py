@@ -8,7 +8,7 @@ import numpy as np
 from dolfinx import fem, la
 from petsc4py import PETSc
 
-from dolfinx_nn._dolfinx.solve.equation import Equation, assemble_owned
+from dolfinx_nn._dolfinx.solve.equation import Equation
 from dolfinx_nn._dolfinx.solve.jacobian import Jacobian, to_array
 from dolfinx_nn._dolfinx.solve.options import reason_name
 from dolfinx_nn._dolfinx.solve.refinement import NOISE, refine
@@ -25,7 +25,7 @@ class Newton:
     """Solves the loaded state of an equation for its unknown. All is collective."""
 
     def __init__(self, equation: Equation, form: fem.Form, jacobian: Jacobian, prefix: str) -> None:
-        self._equation, self._form, self._jacobian = equation, form, jacobian
+        self._equation, self._jacobian = equation, jacobian
         self._prefix, self._callbacks = prefix, _Callbacks(equation, form, jacobian)
         self._snes = self._new_solver()
 
@@ -54,11 +54,10 @@ class Newton:
 
     def _polish(self, x: Floats, floor: float) -> bool:
         """Correct ``x`` with the last factors, and say whether it has converged."""
-        jacobian, equation, skipped_at = self._jacobian, self._equation, self._callbacks.skipped_at
+        jacobian, skipped_at = self._jacobian, self._callbacks.skipped_at
 
         def correction(x: Floats) -> Floats:
-            equation.unknown.write(x)
-            return -jacobian.apply_inverse(np.where(equation.fixed, 0, assemble_owned(self._form)))
+            return -jacobian.apply_inverse(self._callbacks.residual_at(x))
 
         if self._callbacks.assembled_at is None:
             self._assemble(x)
@@ -74,7 +73,7 @@ class Newton:
 
     def _iterate(self, start: Floats) -> Floats:
         snes, jacobian = self._snes, self._jacobian
-        self._callbacks.assembled_at = self._callbacks.skipped_at = None
+        self._callbacks.reset()
         self._x.array[:] = start
         try:
             snes.solve(None, self._x)
@@ -126,22 +125,35 @@ class _Callbacks:
 
     def __init__(self, equation: Equation, form: fem.Form, jacobian: Jacobian) -> None:
         self._equation, self._form, self._jacobian = equation, form, jacobian
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the last solve."""
+        self._last: tuple[Floats, Floats] | None = None
         self.assembled_at: Floats | None = None
         self.skipped_at: Floats | None = None
         self._norm = np.inf
 
     def residual(self, _: PETSc.SNES, x: PETSc.Vec, f: PETSc.Vec) -> None:
+        """Write the residual into ``f``."""
+        f.array[:] = self.residual_at(to_array(x))
+
+    def residual_at(self, x: Floats) -> Floats:
         """The residual, linearised towards the Dirichlet values while ``x`` misses them."""
         equation, unknown, fixed = self._equation, self._equation.unknown, self._equation.fixed
-        unknown.write(iterate := to_array(x))
-        miss = iterate[fixed] - equation.dirichlet_values()[fixed]
+        if self._last and not any_rank(equation.comm, not np.array_equal(x, self._last[0])):
+            return self._last[1]
+        unknown.write(x)
+        miss = x[fixed] - equation.dirichlet_values()[fixed]
         vector = fem.assemble_vector(self._form)
         if any_rank(equation.comm, miss.any()):
             forms, x0 = [self._jacobian.form], [unknown.array]
             fem.apply_lifting(vector.array, forms, [equation.bcs], x0, alpha=-1.0)
         vector.scatter_reverse(la.InsertMode.add)
-        f.array[:] = vector.array[: unknown.owned]
-        f.array[fixed] = miss
+        residual = vector.array[: unknown.owned]
+        residual[fixed] = miss
+        self._last = x.copy(), residual
+        return residual
 
     def jacobian(self, snes: PETSc.SNES, x: PETSc.Vec, *_: PETSc.Mat) -> None:
         """Assemble the Jacobian, unless the last one is close enough."""
