@@ -184,13 +184,23 @@ def test_a_time_loop(msh, steps_per_checkpoint):
     assert error(dot(gradients, direction), slope[0]) < 1e-9
 
 
-def test_a_checkpoint_that_cannot_be_repeated_raises(msh):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_cannot_be_repeated_raises(msh, reentrant):
     case, source = solves.heat(msh)
-    solve, ones, total = dnn.Solver(*case), torch.ones(16, requires_grad=True), 0
+    solve, ones, total = dnn.Solver(*case), torch.ones(16).double().requires_grad_(), 0
     for source.value in (1.0, 2.0):
-        total += checkpoint(solve, ones, ones, use_reentrant=False).sum()
+        total += checkpoint(solve, ones, ones, use_reentrant=reentrant).sum()
     with pytest.raises(RuntimeError, match="among the inputs"):
         total.backward()
+
+    def step(kappa, load):
+        source.value = load
+        return solve(kappa, kappa).sum()
+
+    (expected,) = torch.autograd.grad(step(ones, 3.0) + step(ones, 4.0), ones)
+    ones.grad = None
+    sum(checkpoint(step, ones, load, use_reentrant=reentrant) for load in (3.0, 4.0)).backward()
+    assert error(ones.grad, expected) < 1e-12
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,12 +14,12 @@ from torch import Tensor
 from dolfinx_nn._dolfinx.solve.derivatives import Derivatives
 from dolfinx_nn._dolfinx.solve.equation import Background, Equation
 from dolfinx_nn._dolfinx.solve.problem import Problem
-from dolfinx_nn._dolfinx.solve.recording import Call
+from dolfinx_nn._dolfinx.solve.recording import NOT_REPEATED, Call
 from dolfinx_nn._dolfinx.solve.values import Reader, Value
 from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import raise_together
 from dolfinx_nn._space import Floats
-from dolfinx_nn._torch import backward_pass, saves_through_hooks
+from dolfinx_nn._torch import backward_pass, is_eager, saves_through_hooks
 
 
 class Calls:
@@ -31,6 +32,9 @@ class Calls:
         self._readers: dict[int, Reader] = {}
         # For the calls that a checkpoint may repeat, the checksums of their values.
         self._repeatable = weakref.WeakKeyDictionary[Call, int]()
+        # A reentrant checkpoint's first run keeps no graph. These are the checksums of the values
+        # and backgrounds of the latest calls without one.
+        self._unrecorded = deque[tuple[int, int]](maxlen=4096)
 
     def prepare(
         self, unknown: Value | None, values: Sequence[Value], displacement: Value | None
@@ -54,7 +58,8 @@ class Calls:
             else self._reader(number)(value, background.nodes)
             for number, value in enumerate(given)
         ]
-        self._require_alike([t.requires_grad for t in state], "values that require gradients")
+        modes = torch.is_grad_enabled(), saves_through_hooks(), *(t.requires_grad for t in state)
+        self._require_alike(modes, "values that require gradients, or on torch.no_grad()")
         return self._call(background, state[unknown is None :]), state
 
     def boundary(self, state: Sequence[Tensor]) -> Tensor:
@@ -74,16 +79,23 @@ class Calls:
 
     def _call(self, background: Background, state: Sequence[Tensor]) -> Call:
         """A new call, or the earlier one with these values if a checkpoint is repeating it."""
-        if not saves_through_hooks():
+        hooked, repeated = saves_through_hooks(), backward_pass() >= 0
+        if not hooked and ((torch.is_grad_enabled() and not repeated) or not is_eager(*state)):
             return Call(self._equation, self._derivatives, background, 0, self._problem)
         key = self._checksum(tensor.numpy(force=True) for tensor in state)
-        if backward_pass() >= 0:
-            earlier = {c.checksum: c for c, known in self._repeatable.items() if known == key}
-            if len(earlier) == 1:
-                return earlier.popitem()[1]
         checksum = self._checksum([background.nodes, *background.values])
         call = Call(self._equation, self._derivatives, background, checksum, self._problem)
-        self._repeatable[call] = key
+        if hooked:
+            earlier = {c.checksum: c for c, known in self._repeatable.items() if known == key}
+            if repeated and len(earlier) == 1:
+                return earlier.popitem()[1]
+            self._repeatable[call] = key
+        elif not repeated:
+            self._unrecorded.append((key, checksum))
+        elif (key, checksum) in self._unrecorded:
+            self._unrecorded.remove((key, checksum))
+        elif any(known == key for known, _ in self._unrecorded):
+            raise RuntimeError(NOT_REPEATED)
         return call
 
     def _checksum(self, arrays: Iterable[Floats]) -> int:

@@ -15,6 +15,11 @@ from dolfinx_nn._mpi.collectives import any_rank
 from dolfinx_nn._mpi.linear import Operation, join_step, record_step
 from dolfinx_nn._torch import Context
 
+NOT_REPEATED = (
+    "A checkpoint repeated a solve with other Functions, Constants or nodes than the first time. "
+    "List what changes among the inputs, or set it inside the checkpointed function."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -49,10 +54,7 @@ def restore(ctx: Context, gradient: Tensor | None) -> tuple[list[Tensor], Tensor
     gradient = join_step(ctx, gradient)
     *tensors, checksum = ctx.saved_tensors
     if any_rank(ctx.call.equation.comm, int(checksum) != ctx.call.checksum):
-        raise RuntimeError(
-            "A checkpoint repeated a solve with other Functions, Constants or nodes than the first "
-            "time. List what changes among the inputs, or set it inside the checkpointed function."
-        )
+        raise RuntimeError(NOT_REPEATED)
     return tensors, gradient
 
 
