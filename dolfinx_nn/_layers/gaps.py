@@ -8,6 +8,8 @@ so it is enough to test the points where those planes cut the facet's edges, or 
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dolfinx_nn._jit import vectors as v
@@ -19,23 +21,37 @@ from dolfinx_nn._search.tree import Stack, Tree, begin, new_stack, next_leaf
 from dolfinx_nn._space import Floats, Ints
 
 
-def steepen(x: Floats, cells: Ints, slopes: Floats, facets: Ints, L: Floats) -> None:
-    """Raise each boundary vertex's ``L`` to twice what its pieces need.
+class Simplices(NamedTuple):
+    """A mesh of simplices.
 
-    Args:
+    Attributes:
         x: ``(nvertices, gdim)``.
         cells: ``(ncells, gdim + 1)`` vertices.
         slopes: ``(ncells, gdim + 1, gdim)`` gradients of the barycentric coordinates.
         facets: ``(nfacets, gdim)`` vertices of the boundary facets.
+    """
+
+    x: Floats
+    cells: Ints
+    slopes: Floats
+    facets: Ints
+
+
+def steepen(mesh: Simplices, L: Floats) -> None:
+    """Raise each boundary vertex's ``L`` to twice what its pieces need.
+
+    Args:
+        mesh: The cells.
         L: ``(nvertices,)``, at least the Lipschitz constants of the hats on their own cells.
 
     Raises:
         ValueError: If two parts of the boundary touch without sharing their vertices.
     """
+    x, cells, _, facets = mesh
     tree = build_tree(Shapes(x, np.ascontiguousarray(facets, np.int32), facets.shape[1]))
     pieces = np.argwhere(np.isin(cells, facets))
     where, stack = np.zeros(3), new_stack()
-    if _steepen(x, cells, slopes, facets, tree, np.ascontiguousarray(pieces), L, where, stack):
+    if _steepen(mesh, tree, np.ascontiguousarray(pieces), L, where, stack):
         place = tuple(where[: x.shape[1]].tolist())
         raise ValueError(
             f"The mesh has a slit of zero width, or overlaps itself, at {place}. "
@@ -79,16 +95,10 @@ def _need(
 
 @jit
 def _steepen(
-    x: Floats,
-    cells: Ints,
-    slopes: Floats,
-    facets: Ints,
-    tree: Tree,
-    pieces: Ints,
-    L: Floats,
-    where: Floats,
-    stack: Stack,
+    mesh: Simplices, tree: Tree, pieces: Ints, L: Floats, where: Floats, stack: Stack
 ) -> bool:
+    """Return whether a hat would have to jump, and write the place into ``where``."""
+    x, cells, slopes, facets = mesh
     gdim = x.shape[1]
     for piece in pieces:
         cell, q = piece[0], cells[piece[0], piece[1]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from dolfinx_nn._jit.vectors import EPS
 from dolfinx_nn._layers.affine import Affine, from_table
-from dolfinx_nn._layers.gaps import steepen
+from dolfinx_nn._layers.gaps import Simplices, steepen
 from dolfinx_nn._layers.topology import Topology
 from dolfinx_nn._space import Ints
 
@@ -35,7 +35,7 @@ def hat_layers(topology: Topology) -> tuple[list[Affine], float, float]:
     others = (np.arange(nvertices)[:, None] + np.arange(1, nvertices)) % nvertices
     exposed = topology.exposed()
     cell, opposite = np.nonzero(exposed)
-    steepen(topology.x, cells, slopes, cells[cell[:, None], others[opposite]], L)
+    steepen(Simplices(topology.x, cells, slopes, cells[cell[:, None], others[opposite]]), L)
 
     # Subtracting a nearby corner first is exact, so tiny cells far from the origin lose no digits.
     # No piece reaches as far as the corner, where the ReLU cuts the point off.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import combinations
 
 import numpy as np
-import numpy.typing as npt
 
+from dolfinx_nn._geometry.neighbours import neighbours
 from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._space import Ints, Mesh
+from dolfinx_nn._space import Ints, Mask, Mesh
 
 Slot = tuple[int, ...]
 """An entity of a cell, as the ascending places of its vertices in that cell."""
@@ -49,11 +49,10 @@ class Topology:
             self._numbers.update(zip(alike, numbers.reshape(len(alike), -1)))
         return self._numbers[slot]
 
-    def exposed(self) -> npt.NDArray[np.bool_]:
+    def exposed(self) -> Mask:
         """``(ncells, tdim + 1)``: whether the facet opposite each vertex is on the boundary."""
         facets = list(combinations(range(self.tdim + 1), self.tdim))[::-1]
-        numbers = np.stack([self.entities(slot) for slot in facets], axis=1)
-        return np.bincount(numbers.ravel())[numbers] == 1
+        return neighbours(self.cells, facets) < 0
 
     def distinct(self, among: tuple[Slot, ...]) -> tuple[list[Ints], list[Ints]]:
         """Number the distinct entities that fill some slots of one dimension.
