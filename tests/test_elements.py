@@ -5,7 +5,6 @@ import pickle
 
 import basix.ufl
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import ufl
@@ -251,6 +250,8 @@ def test_layers_are_refused():
 
 
 def test_onnx(tmp_path):
+    import onnxruntime
+
     u = field("mixed", "triangle", "surface")
     dnn.export_onnx(dnn.to_torch(u), tmp_path / "u.onnx", grad=True)
     x, _, values, gradients = oracle.sample(u)

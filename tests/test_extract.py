@@ -28,7 +28,7 @@ def test_other_spaces_are_refused():
         [u, fields.random(meshes.box(COMM, "triangle", 2, scale=2.0), 3)],
         [w.sub(0), w.sub(1)],
     ):
-        with pytest.raises(ValueError, match="not in the space of the first"):
+        with pytest.raises(ValueError, match="not in the space of the first|different meshes"):
             dnn.to_torch(pair)
 
 

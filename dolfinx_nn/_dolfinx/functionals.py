@@ -32,8 +32,8 @@ class Functionals:
         self._leaves = [_Leaf(leaf, mesh, orientations, extent) for leaf in leaves(V)]
         self.x = torch.from_numpy(np.concatenate([leaf.samples.x for leaf in self._leaves]))
         dofs = np.concatenate([leaf.dofs for leaf in self._leaves])
-        self._order = torch.from_numpy(np.argsort(dofs))
-        self.dofs: Ints = dofs[self._order.numpy()]
+        self._order = np.argsort(dofs)
+        self.dofs: Ints = dofs[self._order]
         self._counts = [len(leaf.samples.x) for leaf in self._leaves]
 
     def __call__(self, y: Tensor) -> Tensor:
@@ -42,12 +42,12 @@ class Functionals:
         for leaf, own in zip(self._leaves, y.split(self._counts)):
             results.append(leaf(own[:, first : first + len(leaf.components)]))
             first += len(leaf.components)
-        return torch.cat(results)[self._order]
+        return torch.cat(results)[torch.from_numpy(self._order)]
 
     def reading(self, marked: Tensor) -> Tensor:
         """Which DOFs depend on any of the ``(n,)`` marked points."""
         parts = zip(self._leaves, marked.split(self._counts))
-        return torch.cat([leaf.reading(own) for leaf, own in parts])[self._order]
+        return torch.cat([leaf.reading(own) for leaf, own in parts])[torch.from_numpy(self._order)]
 
 
 class _Rule(NamedTuple):

@@ -106,7 +106,7 @@ class Interpolation:
             self.dofs, self._mesh = dof_numbering(V), extract_mesh(V.mesh)
         self._functionals: dict[float | None, Functionals] = {}
         self._extent = self.comm.allreduce(np.abs(self._mesh.x).max(initial=0.0), MPI.MAX)
-        self._last: tuple[Basis, Tensor | None] | None = None
+        self._last: tuple[Basis, Ints | None] | None = None
 
     def covered(self, model: Field, keep: bool) -> tuple[Ints | slice, Tensor]:
         """DOFs and their values: all, or with ``keep`` those that the model covers."""
@@ -132,13 +132,13 @@ class Interpolation:
             with raise_together(self.comm):
                 places = matching_dofs(model.basis, extract(V).space)
             differs = any_rank(self.comm, places is None)
-            owned = None if differs else torch.as_tensor(places)[: self.dofs.owned]
+            owned = None if differs or places is None else places[: self.dofs.owned]
             self._last = model.basis, owned
         if self._last[1] is None:
             return None
         c = model.effective().cpu()
         c = model.basis.with_ghosts(c) if model.is_shard else replicated(self.comm, c)
-        return c[self._last[1]]
+        return c[torch.from_numpy(self._last[1])]
 
     def functionals(self, model: Field) -> Functionals:
         """Where the model is needed, and the map from its values there to the DOFs."""

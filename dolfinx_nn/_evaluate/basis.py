@@ -72,7 +72,7 @@ class Basis:
 
         def moved(layout: Layout, on: torch.device) -> Layout:
             tensors: list[Any] = [to_tensor(array, on) for array in (*layout[:3], *layout.mixing)]
-            return Layout(*tensors[:3], Mixing(*tensors[3:]))
+            return Layout(tensors[0], tensors[1], tensors[2], Mixing(*tensors[3:]))
 
         return self._plans.get(
             device, lambda on: [p._replace(layout=moved(p.layout, on)) for p in self.plans]

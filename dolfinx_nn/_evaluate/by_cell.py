@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dolfinx_nn._evaluate.job import Job
+from dolfinx_nn._evaluate.job import Job, Reals
 from dolfinx_nn._jit.compile import jit, unsigned
 from dolfinx_nn._jit.simd import LANES, prefetch, split_workspace, workspace
 from dolfinx_nn._jit.threads import in_chunks
@@ -25,7 +25,7 @@ def pays(program: Program, npoints: int, ncells: int) -> bool:
     return program.nlinear >= _FEWEST_COEFFICIENTS and npoints >= _FEWEST_POINTS_PER_CELL * ncells
 
 
-def gather_by_cell(job: Job, modal: Floats, out: Floats) -> None:
+def gather_by_cell(job: Job, modal: Reals, out: Floats) -> None:
     """What :func:`gather` writes, from ``(batch * parts, ncells, ncopies * nmodal)`` numbers.
 
     The job's code is for uniform coefficients.
@@ -54,7 +54,7 @@ def _sort(cells: Ints, start: int, ends: Ints, order: Ints) -> None:
 
 
 @jit
-def _gather(job: Job, modal: Floats, out: Floats, scratch: Floats, ends: Ints, order: Ints) -> None:
+def _gather(job: Job, modal: Reals, out: Floats, scratch: Floats, ends: Ints, order: Ints) -> None:
     program, code, (geometry, _, X), layout, _ = job
     table, ids, _ = split_workspace(scratch)
     batch, parts, _, nentries, npartials = out.shape

@@ -68,7 +68,9 @@ def determinant(A: Sequence[Sequence[T]]) -> T:
 
 
 def _cofactor(A: Sequence[Sequence[T]], i: int, j: int) -> T:
-    minor = [[*A[k][:j], *A[k][j + 1 :]] for k in range(len(A)) if k != i]
+    minor: list[list[T]] = []
+    for row in (*A[:i], *A[i + 1 :]):
+        minor.append([*row[:j], *row[j + 1 :]])
     return (-1.0) ** (i + j) * determinant(minor)
 
 

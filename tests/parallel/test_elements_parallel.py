@@ -70,3 +70,12 @@ def test_separate_spaces_are_judged_alike_on_all_ranks():
     w = fields.random(msh, basix.ufl.mixed_element([fields.lagrange(msh, 1)] * 2))
     with pytest.raises(ValueError, match="not in the space of the first"):
         dnn.to_torch([w.sub(0), w.sub(1)])
+
+
+def test_a_wrong_model_fails_on_all_ranks_also_without_cells():
+    u = fields.random(meshes.box(COMM, "triangle", 1), elements.make("RT", "triangle"))
+    net = dnn.to_torch(u)
+    assert dnn.verify(dnn.to_torch(2 * u), 2 * u).ok
+    net.coefficients.data[0] += 1e-9
+    for truth in (u, 2 * u):
+        assert not dnn.verify(net, truth).ok

@@ -128,11 +128,14 @@ class Comparison:
 
     def _least_errors(self, x: Floats, y: np.ndarray) -> Floats:
         """``(2, n)``: the least error and tolerance in cells that explain a value, or infinity."""
-        comm, (points, cells, X) = self._cells.comm, self._cells.holders(x)
+        comm = self._cells.comm
+        with raise_together(comm):
+            points, cells, X = self._cells.holders(x)
         if not self._truth.anywhere:
             shared = comm.allreduce(np.bincount(points, minlength=len(x))) > 1
             return np.tile(np.where(shared, 0.0, np.inf), (2, 1))
-        true, tolerances, _ = self._truth.at(cells, X[:, None])
+        with raise_together(comm):
+            true, tolerances, _ = self._truth.at(cells, X[:, None])
         found = _worst(y[points], *(a[:, :, 0].swapaxes(0, 1) for a in (true, tolerances)))
         least, passed = np.full((2, len(x)), np.inf), found[0] <= found[1]
         for row, values in zip(least, found):

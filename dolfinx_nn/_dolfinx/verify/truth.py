@@ -123,7 +123,7 @@ class FunctionTruth:
         """The field at reference points."""
         c = self._reference_dofs(cells)
         basis = np.moveaxis(table(self._element, X)[0], 1, 2)
-        sums = c @ basis.reshape(*basis.shape[:2], -1)
+        sums = c @ basis.reshape(*basis.shape[:2], X.shape[1] * basis.shape[3])
         sums = sums.reshape(*c.shape[:3], *basis.shape[2:]).swapaxes(2, 3)
         values = sums.reshape(*sums.shape[:3], c.shape[2] * basis.shape[3])
         scale = self._scale[:, None, None, None]
