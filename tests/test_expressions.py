@@ -142,6 +142,27 @@ def test_points_outside(parts):
     )
 
 
+@pytest.mark.parametrize("warp", [fields.bend, fields.dome])
+def test_gradients_of_functions_at_the_closest_point(warp):
+    msh = meshes.box(COMM, "triangle", 2, order=2, warp=warp)
+    u, x = fields.random(msh, 2), ufl.SpatialCoordinate(msh)
+    model = dnn.to_torch(ufl.grad(u) * u * x[0], outside="nearest")
+    points = torch.tensor([[1.3, 0.3, 0.4], [0.4, -0.2, 0], [0.3, 0.6, 0.2]], dtype=torch.float64)
+    points = points[:, : model.gdim].requires_grad_()
+    closest = dnn.to_torch(x, outside="nearest")(points).detach()
+    net = dnn.to_torch(u, tolerance=1e-9)
+    assert (net.locate(closest) >= 0).all() and distance(closest[0], points[0]) > 0.1
+    values = net.grad(closest) * (net(closest) * closest[:, 0])[:, None]
+    assert distance(model(points), values) < 1e-11
+    assert gradcheck(model, points, fast_mode=True) and gradcheck(
+        model.grad, points, fast_mode=True
+    )
+    first = torch.func.jacrev(model)
+    assert distance(torch.vmap(first)(points), model.grad(points)) < 1e-10
+    second = torch.vmap(torch.func.jacrev(first))(points)
+    assert distance(second, model.evaluate(model.search(points), 2)) < 1e-9
+
+
 def test_copies_and_files(model, parts, tmp_path):
     x = model.sample(50)[0]
     y, model.metadata = model(x), {"units": "Pa"}
@@ -159,8 +180,8 @@ def test_copies_and_files(model, parts, tmp_path):
 
 
 def test_onnx(model, tmp_path):
-    model.outside = "nan"
-    x = torch.cat([model.sample(50)[0], torch.tensor([[2.0, 0.0]])])
+    model.outside, model.tolerance = "nan", 0.2
+    x = torch.cat([model.sample(50)[0], torch.tensor([[2.0, 0.0], [1.1, 0.4]])])
     dnn.export_onnx(model, tmp_path / "e.onnx", grad=True)
     y, grad = onnxruntime.InferenceSession(tmp_path / "e.onnx").run(None, {"x": x.numpy()})
     np.testing.assert_allclose(y, model(x).detach(), rtol=1e-11, atol=1e-11)

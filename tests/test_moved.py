@@ -132,6 +132,26 @@ def test_training_a_displacement(tmp_path):
         assert distance(other(x), y) < 1e-13 and other.outside == "nearest"
 
 
+def test_exports_and_torch_compile_follow_the_displacement(tmp_path):
+    msh = MESHES["triangles"]()
+    d, u = displacement(msh), fields.random(msh, 2)
+    moved = dnn.to_torch(u.dx(0) * u).moved(d)
+    x = 0.8 + 0.1 * torch.rand(
+        5, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+    )
+    d.coefficients.data.mul_(0.9)
+    program = torch.export.export(moved, (x,)).module()
+    assert distance(program(x), moved(x)) < 1e-12
+    d.coefficients.data.mul_(0.9)
+    dnn.export_onnx(moved, tmp_path / "moved.onnx")
+    (y,) = onnxruntime.InferenceSession(tmp_path / "moved.onnx").run(None, {"x": x.numpy()})
+    assert distance(y[:, 0], moved(x)) < 1e-11
+    d.coefficients.data.mul_(0.9)
+    results = torch.compile(moved, backend="eager")(x), moved(x)
+    assert distance(*results) < 1e-12
+    assert distance(*(torch.autograd.grad(y.sum(), d.coefficients)[0] for y in results)) < 1e-10
+
+
 def test_named_fields_in_time():
     msh = meshes.box(COMM, "triangle", 4)
     named = {"u": steps(fem.functionspace(msh, ("P", 2))), **tagged(msh)}

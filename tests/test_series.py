@@ -186,6 +186,14 @@ def test_onnx(us, tmp_path):
         np.testing.assert_allclose(output, y.detach().reshape(20, -1), atol=1e-11)
 
 
+def test_torch_compile(msh):
+    us = steps(fem.functionspace(msh, ("P", 1)))
+    result = dnn.to_torch({"u": us, "size": [abs(u) for u in us]}, times=TIMES, outside="nan")
+    x, t = result.sample(20)[0], torch.tensor(some_times(20))
+    compiled = torch.compile(result, backend="eager", fullgraph=True)(x, t)
+    assert all(distance(compiled[name], y) < 1e-12 for name, y in result(x, t).items())
+
+
 def test_refusals(us, msh):
     net, both = dnn.to_torch(us, times=TIMES), dnn.to_torch({"u": us}, times=TIMES)
     moved = fields.random(meshes.box(MPI.COMM_SELF, "triangle", 3, shuffle=True), 2, (2,))

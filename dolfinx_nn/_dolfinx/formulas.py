@@ -13,7 +13,7 @@ from ufl.corealg.traversal import traverse_unique_terminals
 from dolfinx_nn._dolfinx.translate import translate
 from dolfinx_nn._expressions.builder import Builder
 from dolfinx_nn._expressions.graph import Graph, Input
-from dolfinx_nn._models.expression import CONSTANTS, COORDINATES, FIRST_FIELD
+from dolfinx_nn._expressions.jet import CONSTANTS, COORDINATES, FIRST_FIELD
 
 _CELL_GEOMETRY = (
     *(classes.CellDiameter, classes.CellVolume, classes.Circumradius, classes.CellNormal),

@@ -126,6 +126,13 @@ class Points:
         other._attach(x)
         return other
 
+    def on_mesh(self, closest: Tensor) -> Points:
+        """The closest points of the mesh, given as ``(n, gdim)``, as if those had been searched."""
+        other = copy.copy(self)
+        other.result = self.result._replace(projected=False)
+        other._attach(closest)
+        return other
+
     def keep(self) -> None:
         """Prepare for many evaluations, during which the caller's tensor may change."""
         self._tables = {}

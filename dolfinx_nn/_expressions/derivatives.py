@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from dolfinx_nn._expressions.builder import Builder
 from dolfinx_nn._expressions.graph import Call, Graph, Input
@@ -31,11 +32,27 @@ def jacobian(graph: Graph, inputs: Sequence[Input]) -> Graph:
     return b.graph([i for row in zip(*columns) for i in row], (*graph.shape, len(inputs)))
 
 
-def gradient(graph: Graph, gdim: int, constant: int) -> Graph:
-    """The derivatives in space, along a new last axis. The source ``constant`` has none."""
+def gradient(graph: Graph, gdim: int, constant: int, position: int | None = None) -> Graph:
+    """The derivatives in space, along a new last axis.
+
+    Args:
+        graph: The formula.
+        gdim: The number of coordinates.
+        constant: A source that has no derivatives.
+        position: If given, all other sources are read at the point that this source gives.
+    """
     b = Builder()
     outputs = b.include(graph)
-    columns = [differentiate(b, outputs, along(b, axis, constant)) for axis in range(gdim)]
+
+    def rate(axis: int, scalar: Input) -> int:
+        if position is None or scalar.source == position:
+            return along(b, axis, constant)(scalar)
+        return b.sum(
+            b.product(along(b, k, constant)(scalar), b.input(Input(position, k, (axis,))))
+            for k in range(gdim)
+        )
+
+    columns = [differentiate(b, outputs, partial(rate, axis)) for axis in range(gdim)]
     return b.graph([i for row in zip(*columns) for i in row], (*graph.shape, gdim))
 
 

@@ -20,7 +20,7 @@ from dolfinx_nn._torch import untraced
 
 
 class Coordinates:
-    """The caller's points, or the closest ones on the mesh where those may differ."""
+    """The coordinates of one domain, as a field."""
 
     def __init__(self, domain: Domain) -> None:
         self.domain = domain
@@ -37,14 +37,19 @@ class Coordinates:
             return Basis(self.domain, space)
 
     def evaluate(self, points: Points, order: int) -> Tensor:
-        """``(n, gdim, gdim, ...)``: the coordinates or their derivatives."""
+        """``(n, gdim, gdim, ...)``: the coordinates of points in the mesh, or their derivatives."""
         x, gdim = points.x, self.domain.kind.gdim
-        if not self._projects(points.outside):
-            if order == 0:
-                return x
-            identity = torch.eye(gdim, dtype=x.dtype, device=x.device)
-            slope = identity if order == 1 else x.new_zeros((gdim,) * (order + 1))
-            return slope.expand(x.shape[0], *slope.shape)
+        if self.domain.tdim < gdim:
+            return self.closest(points, order)
+        if order == 0:
+            return x
+        identity = torch.eye(gdim, dtype=x.dtype, device=x.device)
+        slope = identity if order == 1 else x.new_zeros((gdim,) * (order + 1))
+        return slope.expand(x.shape[0], *slope.shape)
+
+    def closest(self, points: Points, order: int) -> Tensor:
+        """The closest point of the mesh, or its derivatives in the caller's point."""
+        x = points.x
         nodes, bounds = self._on(x.device)
         if isinstance(points, MovedPoints):
             nodes, bounds = points.nodes, to_tensor(points.domain.bounds, x.device)
@@ -55,13 +60,10 @@ class Coordinates:
     def prepared(self, domain: Domain, device: torch.device, outside: Outside) -> Coordinates:
         """The coordinates of a domain, with the tables that ``torch.compile`` will read."""
         own = self if domain is self.domain else Coordinates(domain)
-        if own._projects(outside):
+        if outside.reach > 0 or domain.tdim < domain.kind.gdim:
             own.basis.on(device)
             own._on(device)
         return own
-
-    def _projects(self, outside: Outside) -> bool:
-        return outside.reach > 0 or self.domain.tdim < self.domain.kind.gdim
 
     def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         x, bounds = self.domain.mesh.x, self.domain.bounds

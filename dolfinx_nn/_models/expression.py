@@ -12,23 +12,17 @@ from torch import Tensor, nn
 
 from dolfinx_nn._evaluate.domain import Domain
 from dolfinx_nn._evaluate.points import Points
-from dolfinx_nn._expressions.derivatives import gradient
-from dolfinx_nn._expressions.formula import Formula
-from dolfinx_nn._expressions.graph import Graph, Input
+from dolfinx_nn._expressions.graph import Graph
+from dolfinx_nn._expressions.jet import CLOSEST, CONSTANTS, COORDINATES, FIRST_FIELD, Jet, in_double
 from dolfinx_nn._inputs import TensorLike, as_tensor
 from dolfinx_nn._models.composite import Composite, Fixed, copy_with
 from dolfinx_nn._models.coordinates import Coordinates
 from dolfinx_nn._models.network import Network
-from dolfinx_nn._torch import is_plain, untraced
 
-COORDINATES, CONSTANTS, FIRST_FIELD = range(3)
-"""The sources of a graph's inputs. All Constants are joined into one."""
-_CHUNK = 1 << 15
-"""With so many points at a time, the formula's intermediate results stay in the cache."""
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
-Read = Callable[[Network, int], Tensor]
-"""Gives a network's derivatives of some order at the points."""
+Read = Callable[[Network, Points, int], Tensor]
+"""Gives a network's derivatives of some order at some points."""
 
 
 class Expression(Composite):
@@ -53,15 +47,13 @@ class Expression(Composite):
     ) -> None:
         super().__init__(domain, graph.shape, "expression")
         self.graph, self.functions = graph, nn.ModuleList(functions)
-        self.constants = _double(as_tensor(constants).detach().cpu()).clone()
+        self.constants = in_double(as_tensor(constants).detach().cpu()).clone()
         self.register_buffer("placed", self.constants.real.new_zeros(()), persistent=False)
         self._trainable = [
             i for i, f in enumerate(functions, FIRST_FIELD) if isinstance(f, Network)
         ]
         self._check_inputs()
-        self._formulas, self._coordinates = [Formula(graph)], Coordinates(domain)
-        # torch.compile cannot follow the making of a formula.
-        self._formula(1)
+        self._jet, self._coordinates = Jet(graph, self.gdim), Coordinates(domain)
         self.converted()
 
     @property
@@ -92,69 +84,44 @@ class Expression(Composite):
         with self.domain.together("an expression"):
             given = self._by_network(coefficients)
 
-        def read(net: Network, order: int) -> Tensor:
+        def read(net: Network, points: Points, order: int) -> Tensor:
             return net.evaluate(points, order, given.get(net))
 
         return self.combine(points, order, read, self.constants[..., None, :])
 
     def combine(self, points: Points, order: int, read: Read, constants: Tensor) -> Tensor:
         """Run the formula on what ``read`` gives, and on ``(..., 1 or n, all)`` constants."""
-        formula, tables = self._formula(order), {}
+        # A point outside gets the Functions' gradients at the closest point. Those of the fields
+        # that are continued beyond the mesh would vanish along the normal.
+        projected = points.outside.reach > 0 and (self.is_shard or points.result.projected)
+        inside = points.on_mesh(self._coordinates.closest(points, 0)) if projected else points
+        formula, n = self._jet.formula(order, projected), points.x.shape[0]
+        tables = {(CONSTANTS, 0): constants.expand(*constants.shape[:-2], n, -1)}
         for source, _, axes in formula.inputs:
-            if (source, len(axes)) not in tables and source != CONSTANTS:
-                tables[source, len(axes)] = self._table(points, source, len(axes), read)
-        dtypes = [t.dtype for (source, _), t in tables.items() if source in self._trainable]
-        dtype = reduce(torch.promote_types, dtypes or [self.placed.dtype])
-        n, batch = points.x.shape[0], constants.shape[:-2]
-        batch = torch.broadcast_shapes(batch, *(table.shape[:-2] for table in tables.values()))
-        tables[CONSTANTS, 0] = constants.expand(*constants.shape[:-2], n, -1)
-        if is_plain(*tables.values()) and n > _CHUNK:
-            chunks = zip(*(table.split(_CHUNK, -2) for table in tables.values()))
-            y = torch.cat([self._run(formula, dict(zip(tables, c)), batch) for c in chunks], -2)
-        else:
-            y = self._run(formula, tables, batch)
+            if (source, len(axes)) not in tables:
+                where = points if source == CLOSEST else inside
+                tables[source, len(axes)] = self._table(where, source, len(axes), read)
+        y = self._jet.run(formula, tables)
         if points.result.lost and points.outside.fill is None:
             # A condition or a formula without Functions would hide the NaN.
             y = torch.where(points.lost[:, None], math.nan, y)
-        y = y.to(
-            torch.promote_types(dtype, torch.complex64)
-            if y.is_complex()
-            else _REAL.get(dtype, dtype)
-        )
-        return y.reshape((*batch, n, *formula.graph.shape))
+        dtypes = [t.dtype for (source, _), t in tables.items() if source in self._trainable]
+        dtype = reduce(torch.promote_types, dtypes or [self.placed.dtype])
+        if y.is_complex():
+            dtype = torch.promote_types(dtype, torch.complex64)
+        y = y.to(dtype if y.is_complex() else _REAL.get(dtype, dtype))
+        return y.reshape((*y.shape[:-1], *formula.graph.shape))
 
     def _table(self, points: Points, source: int, order: int, read: Read) -> Tensor:
         """``(..., n, entries)``: a source's derivatives of one order, flattened."""
+        if source == CLOSEST:
+            return self._coordinates.closest(points, order).flatten(1)
         if source == COORDINATES:
-            y, rank = self._coordinates.evaluate(points, order), 1
-        else:
-            field = self.fields[source - FIRST_FIELD]
-            y = read(field, order) if isinstance(field, Network) else field.evaluate(points, order)
-            rank = len(field.value_shape)
-        return y.flatten(-rank - order) if rank + order else y[..., None]
-
-    def _run(
-        self, formula: Formula, tables: dict[tuple[int, int], Tensor], batch: Sequence[int]
-    ) -> Tensor:
-        columns = {key: _double(t).unbind(-1) for key, t in tables.items() if t.shape[-1]}
-        inputs = {s: columns[s.source, len(s.axes)][self._column(s)] for s in formula.inputs}
-        constants = tables[CONSTANTS, 0]
-        shape = *batch, constants.shape[-2]
-        return torch.stack([y.to(constants.device).expand(shape) for y in formula(inputs)], -1)
-
-    def _column(self, scalar: Input) -> int:
-        column = scalar.component
-        for axis in scalar.axes:
-            column = column * self.gdim + axis
-        return column
-
-    def _formula(self, order: int) -> Formula:
-        formulas = self._formulas
-        while len(formulas) <= order:
-            with untraced():
-                graph = gradient(formulas[-1].graph, self.gdim, CONSTANTS)
-                self._formulas = formulas = [*formulas, Formula(graph)]
-        return formulas[order]
+            return self._coordinates.evaluate(points, order).flatten(1)
+        f = self.fields[source - FIRST_FIELD]
+        y = read(f, points, order) if isinstance(f, Network) else f.evaluate(points, order)
+        axes = len(f.value_shape) + order
+        return y.flatten(-axes) if axes else y[..., None]
 
     def _by_network(
         self, coefficients: TensorLike | Mapping[str, TensorLike] | None
@@ -193,6 +160,8 @@ class Expression(Composite):
         super().converted()
         self.constants = self.constants.to(self.device)
         self._coordinates = self._coordinates.prepared(self.domain, self.device, self.policy)
+        # torch.compile cannot follow the making of a formula.
+        self._jet.formula(1, self.policy.reach > 0)
 
     def write_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """Add the Constants."""
@@ -203,7 +172,7 @@ class Expression(Composite):
         constants = state.pop(f"{prefix}constants", self.constants)
         if constants.shape != self.constants.shape:
             raise RuntimeError("The state_dict comes from an expression with other Constants.")
-        self.constants = _double(constants.detach()).clone()
+        self.constants = in_double(constants.detach()).clone()
 
     def extra_repr(self) -> str:
         """Describe the expression."""
@@ -211,7 +180,3 @@ class Expression(Composite):
             f"{self.name!r}, value_shape={self.value_shape}, {len(self.graph.nodes)} nodes, "
             f"outside={self.outside!r}"
         )
-
-
-def _double(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))

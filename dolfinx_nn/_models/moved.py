@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable
-from typing import Any, Generic
+from functools import wraps
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +25,20 @@ from dolfinx_nn._models.times import broadcast
 from dolfinx_nn._torch import as_array, untraced
 
 Displacement = Callable[[Tensor], Tensor]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _uncompiled(method: Callable[P, T]) -> Callable[P, T]:
+    """Keep ``torch.compile`` out of a method that may prepare a mesh, without importing it."""
+
+    @wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(method)(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    return call
 
 
 class Moved(Model, Generic[M]):
@@ -63,6 +79,7 @@ class Moved(Model, Generic[M]):
         other.name = self.name
         return other.adopt_settings(self)
 
+    @_uncompiled
     def search(self, x: TensorLike, policy: Outside | None = None) -> Points:
         """Locate points in the body as it is now."""
         return self._update()[0].domain.locate(x, policy or self.policy, self.device)
@@ -75,10 +92,12 @@ class Moved(Model, Generic[M]):
         """Search for points once for each shape that the body takes."""
         return _MovedProbe(self, x)
 
+    @_uncompiled
     def evaluate(self, points: Points, order: int, *args: Any, **kwargs: Any) -> Tensor:
         """The field or its derivatives at located points."""
         return self.field.evaluate(self._on_body(points), order, *args, **kwargs)
 
+    @_uncompiled
     def call(self, points: Points, order: int, *args: Any, **kwargs: Any) -> Tensor:
         """:meth:`evaluate`, with the caller's shape and fill value."""
         if "t" in self.arguments:
@@ -102,13 +121,15 @@ class Moved(Model, Generic[M]):
             points = body.domain.locate(points.given, points.outside, self.device)
         return MovedPoints(points, body, nodes)
 
+    @_uncompiled
     def _update(self) -> tuple[Body, Tensor]:
         """The body for the present displacement, and its nodes as a function of that."""
         original, state = self.field.domain, self._state
         if torch.compiler.is_exporting():
-            # The search's tables depend on the displacement, so the program holds it fixed.
+            # The search's tables depend on the displacement, so the program holds it fixed. The
+            # empty context keeps an ONNX export from recording this part.
             with untraced(), torch.no_grad():
-                nodes = self._nodes(state.tensors)
+                nodes = contextvars.Context().run(self._nodes, state.tensors)
         else:
             nodes = self._nodes(None)
         with untraced():
@@ -126,17 +147,20 @@ class Moved(Model, Generic[M]):
     def _nodes(self, tensors: dict[str, Tensor] | None) -> Tensor:
         original, state, d = self.field.domain, self._state, self.displacement
         x = to_tensor(original.mesh.x, self.device)
-        weight = next(d.parameters(), x) if isinstance(d, nn.Module) else x
-        given = x.clone() if isinstance(d, Model) else x.to(weight.dtype, copy=True)
-        if tensors and isinstance(d, nn.Module):
-            shift = torch.func.functional_call(d, tensors, (given,))
-        elif isinstance(d, Model):
+        evaluate: Callable[..., object] = d
+        if isinstance(d, Model):
             if state.probe is None or state.probe.model is not d or state.device != x.device:
                 with untraced():
-                    state.probe, state.device = d.at(given), x.device
-            shift = state.probe()
+                    state.probe, state.device = d.at(x.clone()), x.device
+            evaluate, given = state.probe, []
         else:
-            shift = d(given)
+            weight = next(d.parameters(), x) if isinstance(d, nn.Module) else x
+            given = [x.to(weight.dtype, copy=True)]
+        if tensors and isinstance(d, nn.Module):
+            own = {f"module.{name}": tensor for name, tensor in tensors.items()}
+            shift = torch.func.functional_call(_Caller(d), own, (evaluate, *given))
+        else:
+            shift = evaluate(*given)
         with original.together("a displacement"):
             if not isinstance(shift, Tensor | np.ndarray):
                 raise TypeError(f"The displacement gives a {type(shift).__name__}, not a tensor.")
@@ -148,6 +172,17 @@ class Moved(Model, Generic[M]):
                     f"point, but gives {tuple(shift.shape)} {shift.dtype} for {len(x)} points."
                 )
         return x + shift
+
+
+class _Caller(nn.Module):
+    """Lets ``functional_call`` replace a module's tensors while some function runs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, function: Callable[..., object], *args: Tensor) -> object:
+        return function(*args)
 
 
 class _State:
@@ -169,6 +204,7 @@ class _MovedProbe(Probe):
     model: Moved[Model]
 
     @property
+    @_uncompiled
     def points(self) -> Points:
         points, domain = super().points, self.model._update()[0].domain
         if points.domain is not domain:

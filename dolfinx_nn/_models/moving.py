@@ -76,6 +76,10 @@ class MovedPoints(Points):
         """Which points have no cell."""
         return self._points.lost
 
+    def on_mesh(self, closest: Tensor) -> MovedPoints:
+        """The closest points of the body."""
+        return MovedPoints(self._points.on_mesh(closest), self._body, self.nodes)
+
     def field(self, basis: Basis, c: Tensor, order: int, blend: Blend | None = None) -> Tensor:
         """A field of the original mesh on the body."""
         points, moved = self._points, self._body.basis(basis)

@@ -123,14 +123,16 @@ class Series(Composite, Generic[Step]):
 
     def _between(self, points: Points, order: int, found: Intervals) -> Tensor:
         varies = found.weights.requires_grad or not (is_eager() or torch.compiler.is_exporting())
-        negated, last, varying = self.domain.agree("choosing steps", -found.first, found.last, varies)
+        negated, last, varying = self.domain.agree(
+            "choosing steps", -found.first, found.last, varies
+        )
         first, last = int(min(-negated, last)), int(last)
         used, n, weights = slice(first, last + 2), points.x.shape[0], found.weights
 
         def shares() -> Tensor:
             share = weights[..., 1]
             if points.result.lost and points.outside.fill is None:
-                # The NaN of a point outside must not reach the gradient of a time that others share.
+                # The NaN of a point outside must not reach the gradient of a shared time.
                 share = torch.where(points.lost, share.detach(), share)
             return self._by_point(share, order)
 
@@ -160,11 +162,11 @@ class Series(Composite, Generic[Step]):
     ) -> Tensor:
         """Some steps along a leading axis, or a blend of them, with the Constants of one side."""
 
-        def read(net: Network, order: int) -> Tensor:
+        def read(net: Network, points: Points, order: int) -> Tensor:
             return points.field(net.basis, _rows(net, used), order, blend)
 
         if isinstance(self.steps, Network):
-            return read(self.steps, order)
+            return read(self.steps, points, order)
         table = self.steps.constants[used]
         table = table[:, None] if blend is None else table.index_select(0, blend.rows + later)
         return self.steps.combine(points, order, read, table)

@@ -82,11 +82,15 @@ class Times:
             tables = starts.numpy(), lengths.numpy(), as_array(t).ravel()
             first, last, inside = _find(*tables, low, high, rows.reshape(-1), shares.reshape(-1, 2))
             if inside:
-                return Intervals(torch.from_numpy(rows), torch.from_numpy(shares), None, first, last)
+                return Intervals(
+                    torch.from_numpy(rows), torch.from_numpy(shares), None, first, last
+                )
         beyond = ~((t >= t.new_tensor(low)) & (t <= t.new_tensor(high)))
         if outside.raises:
             self._refuse(t, t != t if outside.choice == "nearest" else beyond)
-        ends = torch.where(t > t.new_tensor(high), t.new_tensor(self.last), t.new_tensor(self.first))
+        ends = torch.where(
+            t > t.new_tensor(high), t.new_tensor(self.last), t.new_tensor(self.first)
+        )
         t, lost = torch.where(beyond, ends, t), t != t if outside.choice == "nearest" else beyond
         steps = (torch.searchsorted(starts, t.detach().contiguous(), right=True) - 1).clamp(min=0)
         share = (t - _take(starts, steps)) / _take(lengths, steps)

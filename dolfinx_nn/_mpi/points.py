@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -45,6 +46,8 @@ class ShardPoints(Points):
         self._assignment, self._lost = assignment, torch.from_numpy(assignment.lost)
         # The points that stay or are dispatched here, and then those that each transfer brings.
         self._parts: list[Points] = []
+        # Whether the coordinates that the search sent to other ranks are still these points'.
+        self._sent = True
         result = SearchResult(assignment.located, False, len(assignment.lost) > 0)
         super().__init__(domain, x, shape, result, outside)
 
@@ -92,6 +95,13 @@ class ShardPoints(Points):
         entries = self.on_owners(lambda part: rows[part][1], 0, math.nan)
         return compress(basis.space, columns, entries.detach(), basis.total)
 
+    def on_mesh(self, closest: Tensor) -> Points:
+        """The closest points of the mesh, given as ``(n, gdim)``, as if those had been searched."""
+        other = copy.copy(self)
+        other._parts, other._sent = [part.on_mesh(part.x) for part in self._parts], False
+        other._attach(closest)
+        return other
+
     def keep(self) -> None:
         """Prepare for many evaluations, during which the caller's tensor may change."""
         super().keep()
@@ -121,14 +131,14 @@ class ShardPoints(Points):
                 "torch.no_grad(). Use that on all ranks or on none."
             )
         super()._attach(x.detach().requires_grad_() if recorded > x.requires_grad else x)
-        transfers, x = self._assignment.transfers, self.x
+        transfers, x, again = self._assignment.transfers, self.x, recorded or not self._sent
         if dispatch := self._assignment.dispatch:
-            tensors = [self._dispatched(x) if recorded else torch.from_numpy(dispatch.arrived)]
+            tensors = [self._dispatched(x) if again else torch.from_numpy(dispatch.arrived)]
         else:
             # Without cells there are no stand-ins, whose derivatives would be finite.
             tensors = [x.detach() if transfers and self.domain.mesh.ncells == 0 else x]
         for transfer in transfers:
-            if recorded:
+            if again:
                 tensors.append(send(transfer.route, x[torch.from_numpy(transfer.points)]))
             else:
                 tensors.append(torch.from_numpy(transfer.arrived))

@@ -25,7 +25,9 @@ def convert(comm, n=4, **options):
         k.value = 2 + t
         if t == TIMES[0]:
             first = {name: [field] for name, field in named.items()}
-            result = dnn.to_torch(first | tagged(msh), times=[t], outside=3.0, **options)
+            result = dnn.to_torch(
+                first | tagged(msh), times=[t], outside=3.0, tolerance=0.05, **options
+            )
         else:
             result.append(named, t)
     return result
