@@ -16,12 +16,14 @@ from dolfinx_nn._evaluate.plan import Layout, Mixing
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import INSIDE
 from dolfinx_nn._search.tensor.loops import run
+from dolfinx_nn._search.tensor.vectors import total
 from dolfinx_nn._symbolic.interpreter import Program, interpret
 from dolfinx_nn._symbolic.programs import partials, reads_geometry
 from dolfinx_nn._torch import is_inference_export, transform_depth
 
-_CHEAP_PRODUCTS = 1 << 22
-"""An export changes the basis of all cells at once if that takes no more multiplications."""
+# An export changes the basis of all cells at once, if they have so few DOFs and that takes so few
+# multiplications. Otherwise it writes out a small matrix, so that a compiler can fuse all steps.
+_FEW_DOFS, _FEW_PRODUCTS, _SMALL_MATRIX = 1 << 17, 1 << 22, 225
 
 
 class ReferencePoints:
@@ -115,9 +117,7 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
         c = torch.nn.functional.pad(c, (0, 0, 0, 1))
     blocks = []
     for i, plan in enumerate(task.basis.on(x.device)):
-        modal = _modal(points, plan.layout, c.transpose(1, 2))
-        # The points come last, since runtimes are fast only on long rows.
-        modes = modal.permute(4, 0, 1, 3, 2).unbind(0)
+        modes = _modes(points, i, plan.layout, c.transpose(1, 2))
         results = run(points.program(i, False), [*points.inputs(i), *modes])
         # A derivative that vanishes identically still depends on the coefficients, for autograd.
         y = torch.stack([result + 0.0 * modes[0] for result in results], 3)
@@ -130,10 +130,13 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
     return (torch.where(points.lost, 0.0, y) + points.nan_if_lost).permute(0, 1, 4, 2, 3)
 
 
-def _modal(points: ReferencePoints, layout: Layout, c: Tensor) -> Tensor:
-    """``(..., n, ncopies, nmodal)``: the modal coefficients, from ``(..., ndofs)`` DOF values."""
+def _modes(points: ReferencePoints, block: int, layout: Layout, c: Tensor) -> Sequence[Tensor]:
+    """The ``(batch, parts, ncopies, n)`` coefficients of each mode, from the DOF values.
+
+    The points come last, since runtimes are fast only on long rows.
+    """
     dofmap, matrix = cast(tuple[Tensor, ...], layout[:2])
-    read, shared = points.task.read, points.task.blend is None
+    read, exporting = points.task.read, torch.compiler.is_exporting()
 
     def of_cells(rows: Callable[[Tensor], Tensor]) -> Tensor:
         dofs = rows(dofmap).long()
@@ -147,10 +150,19 @@ def _modal(points: ReferencePoints, layout: Layout, c: Tensor) -> Tensor:
             values = read(c, dofs).double()
         return values @ matrix.T if matrix.numel() else values
 
-    cheap = 0 < dofmap.numel() * layout.nmodal <= _CHEAP_PRODUCTS
-    if shared and cheap and torch.compiler.is_exporting():
-        return of_cells(lambda table: table)[..., points.cells, :, :]
-    return of_cells(points.rows)
+    few = 0 < dofmap.numel() <= min(_FEW_DOFS, _FEW_PRODUCTS // layout.nmodal)
+    if exporting and few and points.task.blend is None:
+        modal = of_cells(lambda table: table)[..., points.cells, :, :]
+    elif exporting and matrix.numel() <= _SMALL_MATRIX and not len(layout.mixing.shifts):
+        columns = points.rows(dofmap).unbind(2)
+        values = [read(c, dofs.long()[..., None])[..., 0].double().mT for dofs in columns]
+        return [
+            total(weight * value for weight, value in zip(row, values) if weight or not any(row))
+            for row in points.task.basis.plans[block].layout.matrix.tolist()
+        ] or values
+    else:
+        modal = of_cells(points.rows)
+    return modal.permute(4, 0, 1, 3, 2).unbind(0)
 
 
 def _mixing_terms(
@@ -196,7 +208,7 @@ def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
     """The transpose of :func:`derivatives` as a map of the coefficients."""
     points, basis, (batch, parts) = ReferencePoints(task, x), task.basis, weights.shape[:2]
     weights = torch.where(points.lost[:, None, None], 0.0, weights).permute(3, 4, 0, 1, 2)
-    total = x.new_zeros((batch, parts, max(task.ndofs, 1)))
+    result = x.new_zeros((batch, parts, max(task.ndofs, 1)))
     for i, (_, layout, value_map, _) in enumerate(basis.on(x.device)):
         dofs = points.rows(cast(Tensor, layout.dofmap)).long()
         for entry, copy in basis.plans[i].layout.targets.tolist():
@@ -204,8 +216,8 @@ def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
             sums = _basis(points, i, layout, [w for k in entries for w in weights[k].unbind(0)])
             places, sums = task.spread(dofs[:, copy], sums)
             sums = sums.reshape(batch, parts, places.numel())
-            total = total.index_add(2, places.reshape(-1), sums)
-    return total.narrow(2, 0, task.ndofs).transpose(1, 2)
+            result = result.index_add(2, places.reshape(-1), sums)
+    return result.narrow(2, 0, task.ndofs).transpose(1, 2)
 
 
 def basis_rows(task: Task, x: Tensor) -> tuple[Tensor, Tensor]:

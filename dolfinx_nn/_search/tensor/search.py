@@ -15,11 +15,11 @@ from dolfinx_nn._search.tensor import cells as c
 from dolfinx_nn._search.tensor import vectors as v
 from dolfinx_nn._search.tensor.bent import Candidates, closest_in_cell, closest_on_facet
 from dolfinx_nn._search.tensor.closest import NOISE, Closest, project
-from dolfinx_nn._search.tensor.loops import on_active
+from dolfinx_nn._search.tensor.loops import on_active, put, rows_of, take
 from dolfinx_nn._search.tensor.tables import TensorIndex
 from dolfinx_nn._search.tensor.tree import Pairs, Results, Stage, search
 from dolfinx_nn._search.tensor.vectors import Vector
-from dolfinx_nn._search.tensor.walk import walk
+from dolfinx_nn._search.tensor.walk import Walk, first_step, walk
 
 
 class Located(NamedTuple):
@@ -51,17 +51,26 @@ def locate(index: TensorIndex, x: Tensor, eps: float, reach: float = 0.0) -> Loc
         return Located(cells, nowhere, torch.full_like(cells, OUTSIDE, dtype=torch.uint8))
     rounding = relative_rounding(index.kind, eps)
     point = tuple(column.clone() for column in x.detach().double().T.unbind(0))
-    _, found, cells, X = walk(index, point, rounding)
-    finite = v.dot(point, point) < math.inf
+    start = first_step(index, point, rounding)
+    rows = rows_of(~start.found)
+    rest = _finish(index, take(point, rows), take(start, rows), rounding, reach)
+    known = start.cells, start.X, torch.full_like(start.cells, INSIDE)
+    cells, X, states = put(known, rows, rest[1:])
+    X = c.below_apex(index.kind, X)
+    return Located(cells.int(), torch.stack(X).T, states.to(torch.uint8))
+
+
+def _finish(index: TensorIndex, x: Vector, start: Walk, rounding: float, reach: float) -> Results:
+    _, found, cells, X = walk(index, x, rounding, start)
+    finite = v.dot(x, x) < math.inf
     lost = ~(found & finite)
     results = Results(lost & finite, torch.where(lost, -1, cells), X, lost.long() * OUTSIDE)
     stages = [Stage(_owner, lambda own: own.cells, 0.0, rounding)]
     if reach > 0.0:
         stages.append(Stage(_nearest, lambda own: own.boundary or own.cells, reach, NOISE))
     for stage in stages:
-        results = on_active(partial(search, stage), index, point, results)
-    X = c.below_apex(index.kind, results.X)
-    return Located(results.cells.int(), torch.stack(X).T, results.states.to(torch.uint8))
+        results = on_active(partial(search, stage), index, x, results)
+    return results
 
 
 def _owner(index: TensorIndex, given: Candidates, pairs: Pairs, stage: Stage) -> Results:

@@ -42,19 +42,24 @@ class _Seeds(NamedTuple):
     cells: Tensor
 
 
-def walk(index: TensorIndex, x: Vector, rounding: float) -> Walk:
-    """Find the cells of most points that are not on the boundary."""
-    seeds = _seed(index, x, index.grids[0].unbind(0))
+def first_step(index: TensorIndex, x: Vector, rounding: float) -> Walk:
+    """Test each point's seed in the coarsest grid. A point without one keeps that bin's entry."""
+    seeds = _seed(index, x, index.grids[0].unbind(0)).cells
+    state = _step(rounding, index, x, seeds.clamp(min=0))
+    return state._replace(cells=torch.where((seeds < 0) & ~state.found, seeds, state.cells))
+
+
+def walk(index: TensorIndex, x: Vector, rounding: float, state: Walk) -> Walk:
+    """Go on with points that the first step did not find. Most that are off the boundary arrive."""
+    active, cells = state.active, state.cells
     if len(index.grids) > 1:
-        seeds = on_active(partial(repeat, _nested_seed, _LEVELS), index, x, seeds)
-    state = _step(rounding, index, x, seeds.cells.clamp(min=0))
-    # A point in a bin without a seed is not worth a walk.
-    state = state._replace(active=state.active & (seeds.cells >= 0))
-    state = on_active(partial(repeat, partial(_next_step, rounding), _STEPS), index, x, state)
-    state = state._replace(active=~state.found & (seeds.cells >= 0))
-    return repeat(
-        partial(_claim if index.kind.affine else _invert, rounding), _CROSSINGS, index, x, state
-    )
+        active = active | (cells < -1)
+        cells = repeat(_nested_seed, _LEVELS, index, x, _Seeds(cells < -1, cells)).cells
+    state = state._replace(active=active & (cells >= 0), cells=cells)
+    state = repeat(partial(_next_step, rounding), _STEPS, index, x, state)
+    state = state._replace(active=~state.found & (cells >= 0))
+    cross = _claim if index.kind.affine else _invert
+    return repeat(partial(cross, rounding), _CROSSINGS, index, x, state)
 
 
 def _seed(index: TensorIndex, x: Vector, grid: Vector) -> _Seeds:
@@ -85,7 +90,7 @@ def _step(rounding: float, index: TensorIndex, x: Vector, cells: Tensor) -> Walk
     frame = c.in_frame(index, x, cells)
     margins = c.margins(index, frame.X)
     least = reduce(torch.minimum, margins)
-    found, beyond = least > CLEAR, least < -CLEAR
+    found, beyond = c.within(index, frame.X, -CLEAR), least < -CLEAR
     if frame.bend is not None:
         # The approximations of bent cells overlap and leave gaps.
         found, beyond = found & (frame.bend == 0.0), least < -CLEAR - 0.5 * frame.bend

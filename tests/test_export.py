@@ -1,0 +1,274 @@
+"""ONNX files and exported programs, which hold the search."""
+
+import importlib.metadata
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import basix
+import numpy as np
+import onnx
+import pytest
+import torch
+from mpi4py import MPI
+from torch import nn
+
+import dolfinx_nn as dnn
+from dolfinx_nn._files.onnx import writer
+from support import elements, fields, meshes, oracle
+from support.exported import Exported, flat
+from support.fields import distance
+
+COMM = MPI.COMM_SELF
+
+
+def graded(coarse):
+    return dnn.refine_geometric(coarse, np.zeros(3), 16, sigma=0.17).mesh
+
+
+def with_holes():
+    x, cells = meshes.arrays(meshes.box(COMM, "quadrilateral", 5, jitter=0.15))
+    return meshes.from_arrays(
+        COMM, "quadrilateral", x, cells[np.arange(25) % 4 > 0], scattered=True
+    )
+
+
+def curved(cell, warp=fields.bend):
+    return meshes.box(COMM, cell, 2, order=2, warp=warp, shuffle=True)
+
+
+FIELDS = {
+    "graded": lambda: fields.random(graded(meshes.lshape(COMM)), 8),
+    "graded in 3D": lambda: fields.random(graded(meshes.fichera(COMM)), 2, discontinuous=True),
+    "holes": lambda: fields.random(with_holes(), 2, (2, 2), dtype=np.complex128),
+    "curved": lambda: fields.random(curved("hexahedron"), 1, (3,)),
+    "surface": lambda: fields.random(curved("triangle", fields.dome), 3),
+    "vector elements": lambda: fields.random(
+        curved("triangle"), elements.make("mixed", "triangle")
+    ),
+    "constants": lambda: fields.random(meshes.box(COMM, "interval", 1), 0, discontinuous=True),
+}
+
+
+@pytest.fixture(scope="module")
+def u():
+    return fields.random(meshes.lshape(COMM, 2, 0.1), 2)
+
+
+def assert_close(result, expected):
+    """Equal to 1e-11 at each point, relative to what exceeds 1 there, with NaN in equal places."""
+    assert result.dtype == np.float64 and result.shape == expected.shape
+    scale = np.abs(expected).reshape(len(expected), -1).max(axis=1).clip(min=1)
+    np.testing.assert_allclose(result.T / scale, expected.T / scale, rtol=0, atol=1e-11)
+    assert np.array_equal(np.isnan(result), np.isnan(expected))
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_onnx_equals_the_field(name, tmp_path):
+    u = FIELDS[name]()
+    net = dnn.to_torch(u, outside="nearest")
+    exported = Exported(net, tmp_path, grad=True)
+    x, _, values, gradients = oracle.sample(u)
+    assert_close(exported(x)["y"], flat(values))
+    assert_close(exported(x)["grad"], flat(gradients, True))
+
+    # On facets and outside, only the same choice of cell gives the same gradient.
+    cell = u.function_space.mesh.basix_cell()
+    lattice = basix.create_lattice(cell, 2, basix.LatticeType.equispaced, True)
+    around = np.resize(x, (200, net.gdim)) + np.random.default_rng(0).normal(
+        0, 0.15, (200, net.gdim)
+    )
+    x = np.vstack([oracle.sample(u, X=lattice).x[:300], around])
+    assert_close(exported(x)["y"], flat(net(x)))
+    assert_close(exported(x)["grad"], flat(net.grad(x), True))
+
+
+@pytest.mark.parametrize(
+    "outside, tolerance, near, far",
+    [("raise", 0.0, np.nan, np.nan), (-7.0, 0.01, 1.0, -7.0), ("nearest", 0.0, 1.0, 1.0)],
+)
+def test_points_outside(outside, tolerance, near, far, tmp_path):
+    u = fields.random(meshes.lshape(COMM, 2), 1)
+    u.interpolate(lambda x: x[0])
+    net = dnn.to_torch(u)
+    net.outside, net.tolerance = outside, tolerance
+    x = [
+        [1, 0.5],
+        [1 + 1e-9, 0.5],
+        [1.009, 0.5],
+        [1.011, 0.5],
+        [1e12, 0.5],
+        [np.nan, 0],
+        [np.inf, 0],
+    ]
+    lost = -7.0 if outside == -7.0 else np.nan
+    expected = np.array([1, near, near, far, far, lost, lost])[:, None]
+    np.testing.assert_allclose(Exported(net, tmp_path)(x)["y"], expected, atol=1e-14)
+
+
+def test_the_file_is_standard_and_takes_any_batch(u, tmp_path):
+    twice = fields.random(u.function_space.mesh, 2)
+    twice.x.array[:] = 2 * u.x.array
+    net = dnn.to_torch([u, twice])
+    net.name, net.metadata = "température", {"units": "K"}
+    exported = Exported(net, tmp_path, grad=True)
+    onnx.checker.check_model(exported.path, full_check=True)
+    assert [(entry.domain, entry.version) for entry in onnx.load(exported.path).opset_import] == [
+        ("", 18)
+    ]
+    metadata = exported.session.get_modelmeta().custom_metadata_map
+    assert (metadata["name"], metadata["units"]) == ("température", "K")
+    assert json.loads(metadata["bounds"]) == [[-1, -1], [1, 1]]
+    assert [(o.name, o.shape) for o in exported.session.get_outputs()] == [
+        ("y", ["n", 2]),
+        ("grad", ["n", 2, 2]),
+    ]
+    x, _, values, _ = oracle.sample(u, 400)
+    for n in (0, 1, 2, 4096, 4097, len(x)):
+        assert distance(exported(x[:n])["y"], values[:n, None] * [1, 2]) < 1e-13
+
+
+@pytest.mark.parametrize("degree, n", [(2, 45), (5, 25)])
+def test_many_cells_change_their_basis_point_by_point(degree, n, tmp_path):
+    u = fields.random(meshes.lshape(COMM, n), degree, (2,))
+    x, _, values, _ = oracle.sample(u, 1)
+    assert_close(Exported(dnn.to_torch(u), tmp_path)(x)["y"], flat(values))
+
+
+def test_large_tables_go_beside_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "EXTERNAL_BYTES", 10_000)
+    u = fields.random(meshes.lshape(COMM, 30), 1)
+    exported = Exported(dnn.to_torch(u), tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"model.onnx", "model.onnx.data"}
+    assert exported.path.stat().st_size < 0.3 * (tmp_path / "model.onnx.data").stat().st_size
+    x, _, values, _ = oracle.sample(u, 1)
+    assert distance(exported(x)["y"], flat(values)) < 1e-13
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.factor = function, nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def forward(self, x):
+        return self.factor * self.function(x)
+
+
+def functions(x):
+    a, b = x.unbind(1)
+    z, keys = torch.complex(a, b), torch.linspace(-1, 1, 7, dtype=x.dtype)
+    matrix = torch.stack([1e-20 * a, 2 + b, 3 + a, b], 1).reshape(-1, 2, 2)
+    real = "tan sinh cosh asin acos atan erf expm1 sigmoid sign floor round".split()
+    complex_ = "exp log sqrt sin cos tan sinh cosh tanh asin acos atan reciprocal conj".split()
+    terms = [
+        *(getattr(torch, name)(0.9 * a) for name in real),
+        *(torch.view_as_real(getattr(torch, name)(z).resolve_conj()) for name in complex_),
+        *((z / (z + 3) * z**1.5).abs(), a.atan2(b), (a * a).log1p(), (2 + a).rsqrt(), a % 0.3),
+        *(x.max(1).values, x.flip(1), x.repeat(1, 2), x.roll(1, 1), x.cumsum(1), x.softmax(1)),
+        *(x.norm(dim=1), x.var(1), x.clamp(max=b[:, None]), x.prod(1), x.masked_fill(x > 0, 2)),
+        *(torch.linalg.solve(matrix, x), matrix.diagonal(0, 1, 2), matrix[:, [1, 0], [0, 0]]),
+        *(keys[torch.searchsorted(keys, a.contiguous())], torch.einsum("nij,nj->ni", matrix, x)),
+        torch.ones(len(x), dtype=x.dtype).add_(a),
+    ]
+    y = torch.cat([term.reshape(len(x), -1) for term in terms], 1)
+    return y @ torch.linspace(1, 2, y.shape[1], dtype=x.dtype)
+
+
+def perceptron():
+    layers = [nn.Tanh(), nn.GELU(), nn.SiLU(), nn.Softplus(), nn.ELU(), nn.LeakyReLU(), nn.Mish()]
+    layers += [nn.LayerNorm(6), nn.Dropout(), nn.BatchNorm1d(6), nn.ReLU(inplace=True)]
+    hidden = [module for layer in layers for module in (nn.Linear(6, 6), layer)]
+    return nn.Sequential(nn.Linear(2, 6), *hidden, nn.Linear(6, 1)).double()
+
+
+@pytest.mark.parametrize("make, grad", [(perceptron, True), (lambda: Calls(functions), False)])
+def test_a_correction_brings_its_module(u, make, grad, tmp_path):
+    torch.manual_seed(0)
+    model = dnn.Corrected(dnn.to_torch(u), make())
+    for parameter in model.model.parameters():
+        parameter.data.add_(0.3 * torch.randn_like(parameter))
+    x = oracle.sample(u).x
+    results = Exported(model, tmp_path, grad)(x)
+    assert model.training and model.model.training
+    assert distance(model.eval()(x), model.net(x)) > 0.01
+    assert_close(results["y"], flat(model(x)))
+    if grad:
+        assert_close(results["grad"], flat(model.grad(x), True))
+
+
+def assigns(x):
+    y = x.clone()
+    y[:, 0] = 1.0
+    return y.sum(1)
+
+
+@pytest.mark.parametrize(
+    "function, cause",
+    [
+        (lambda x: x[:, 0] if (x > 0).any() else x[:, 1], "branch that depends on the inputs"),
+        (lambda x: x.sort(1).values[:, 0], "operator sort"),
+        (lambda x: x[:, 0] - x[:, 0].mean(), "several points"),
+        (assigns, "assignment to a part"),
+    ],
+)
+def test_what_onnx_cannot_hold_is_named(u, function, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        dnn.export_onnx(dnn.Corrected(dnn.to_torch(u), Calls(function)), tmp_path / "u.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_things_are_refused(u, tmp_path):
+    with pytest.raises(TypeError, match="Expected a model"):
+        dnn.export_onnx(nn.Linear(2, 1), tmp_path / "u.onnx")
+    with pytest.raises(ValueError, match="without a gradient"):
+        dnn.export_onnx(dnn.to_sequential(dnn.to_torch(u)), tmp_path / "u.onnx", grad=True)
+
+
+def run_with_only(packages, script, folder):
+    """Run a script where nothing is installed but these distributions."""
+    site = folder / "site"
+    site.mkdir()
+    for package in map(importlib.metadata.distribution, packages):
+        for name in {path.parts[0] for path in package.files} - {"..", "__pycache__"}:
+            (site / name).symlink_to(package.locate_file(name))
+    check = "import importlib.util; assert not importlib.util.find_spec('dolfinx_nn')"
+    script = f"import sys; sys.path.append({str(site)!r}); {check}\n{script}"
+    subprocess.run([sys.executable, "-I", "-S", "-c", script], cwd=folder, check=True)
+
+
+def test_the_guides_receiver_needs_only_onnxruntime_and_numpy(tmp_path):
+    u = fields.random(meshes.box(COMM, "triangle", 4), 2)
+    u.interpolate(lambda x: x[0] * x[1])
+    net = dnn.to_torch(u)
+    net.metadata["units"] = "K"
+    dnn.export_onnx(net, tmp_path / "u.onnx", grad=True)
+    guide = (Path(__file__).parents[1] / "docs" / "export.md").read_text("utf-8")
+    (script,) = re.findall(
+        r"^```python\n(import numpy as np\nimport onnx.*?)^```", guide, re.M | re.S
+    )
+    run_with_only(["onnxruntime", "numpy"], script, tmp_path)
+
+
+def test_an_exported_program_needs_only_pytorch(tmp_path):
+    u = fields.random(meshes.lshape(COMM), 2)
+    u.interpolate(lambda x: x[0] * x[1])
+    example, shapes = (torch.rand(5, 2, dtype=torch.float64),), ({0: torch.export.Dim("n")},)
+    with torch.no_grad():
+        program = torch.export.export(dnn.to_torch(u), example, dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "u.pt2")
+    script = """
+import sys, torch
+sys.modules["dolfinx_nn"] = sys.modules["numba"] = None
+field = torch.export.load("u.pt2").module()
+x = torch.cartesian_prod(*[torch.linspace(0, 1, 9, dtype=torch.float64)] * 2)
+assert (field(x) - x.prod(1)).abs().max() < 1e-13
+try:
+    field(x + 0.01)
+except RuntimeError as error:
+    assert "outside the mesh" in str(error)
+else:
+    raise AssertionError("A point outside must raise.")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
