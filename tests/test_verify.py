@@ -154,3 +154,13 @@ def test_any_model_and_its_arguments(msh):
         dnn.to_sequential(model)
     with pytest.raises(TypeError, match="Expected a Model"):
         dnn.verify(torch.nn.Linear(2, 1), u)
+
+
+def test_named_series_and_tags(msh):
+    steps = [fields.random(msh, 1, seed=seed) for seed in range(2)]
+    cells = np.arange(5, dtype=np.int32)
+    named = {"u": steps, "tags": mesh.meshtags(msh, 2, cells, cells)}
+    model = dnn.to_torch(named, times=[0.0, 1.0])
+    assert dnn.verify(model, named).ok
+    assert not dnn.verify(model, named | {"u": steps[::-1]}).ok
+    assert not dnn.verify(model, named | {"tags": mesh.meshtags(msh, 2, cells, cells + 1)}).ok

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import ufl
 from dolfinx import fem, mesh
 from torch import Tensor, nn
 from ufl.core.expr import Expr
 
+from dolfinx_nn._dolfinx.converter import common_mesh
 from dolfinx_nn._dolfinx.extract import Source, check_cell_type, extract, leaves, unpack
 from dolfinx_nn._dolfinx.report import Report, merge
 from dolfinx_nn._dolfinx.sampling import Sampler, sampler_of
@@ -24,7 +24,7 @@ from dolfinx_nn._mpi.collectives import raise_together
 from dolfinx_nn._mpi.partition import Numbering
 from dolfinx_nn._space import Floats, Mask
 
-Named = Mapping[str, fem.Function | Expr | mesh.MeshTags]
+Named = Mapping[str, Source | Expr | mesh.MeshTags]
 
 
 def verify(model: nn.Module, u: Source | Expr | Named, *args: Any, **kwargs: Any) -> Report:
@@ -50,7 +50,7 @@ def verify(model: nn.Module, u: Source | Expr | Named, *args: Any, **kwargs: Any
         fields: dict[str, Any] = {name: field for name, field in u.items() if name not in tags}
         if not fields:
             raise ValueError("The dict needs a Function or an expression, which names the mesh.")
-        msh = _mesh_of(next(iter(fields.values())))
+        msh = common_mesh(list(fields.values()))
         return _merge(
             [verify(parts[name], field, *args, **kwargs) for name, field in fields.items()]
             + [_verify_tags(parts[k], msh, t) for k, t in tags.items() if t.dim == msh.topology.dim]
@@ -70,11 +70,6 @@ def _sampler(model: nn.Module, *args: Any, **kwargs: Any) -> Sampler:
     if sampler is None:
         raise TypeError(f"Expected a Model or a layered network, not {type(model).__name__}.")
     return sampler
-
-
-def _mesh_of(expression: Expr) -> mesh.Mesh:
-    domain: Any = ufl.domain.extract_unique_domain(expression)
-    return mesh.Mesh(domain.ufl_cargo(), domain)
 
 
 def _merge(reports: Iterable[Report]) -> Report:
@@ -101,7 +96,7 @@ def _verify_functions(sampler: Sampler, u: Source) -> Report:
 
 
 def _verify_expression(sampler: Sampler, expression: Expr) -> Report:
-    msh = _mesh_of(expression)
+    msh = common_mesh([expression])
     check_cell_type(msh)
     with raise_together(msh.comm):
         cells = Cells(msh)
