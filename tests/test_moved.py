@@ -173,7 +173,15 @@ def test_refusals():
     def push(x, size=0.6):
         return size * (x == inner).all(1, keepdim=True).double().expand(-1, 2)
 
+    strip = dnn.to_torch(fields.random(meshes.box(COMM, "triangle", (20, 2)), 1))
+
+    def roll(x, angle):
+        z = (2 - x[:, 1]) * torch.exp(1j * angle * x[:, 0])
+        return torch.view_as_real(z) - x
+
+    assert strip.moved(lambda x: roll(x, 2 * np.pi)).locate([1.5, 0.0]) >= 0
     for error, message, call in [
+        (ValueError, "boundary into other cells", lambda: strip.moved(lambda x: roll(x, 7.0))),
         (ValueError, "folds", lambda: net.moved(push)),
         (ValueError, "folds", lambda: quadrilaterals.moved(lambda x: push(x, 0.4))),
         (ValueError, "degenerate", lambda: net.moved(lambda x: -x)),

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack, overload
 
 from dolfinx import fem, mesh
-from ufl.core.expr import Expr
+from ufl.classes import Constant, GeometricQuantity
 
 from dolfinx_nn._dolfinx.converter import Converter, Field
 from dolfinx_nn._evaluate.outside import Choice, checked_outside
@@ -24,6 +24,18 @@ if TYPE_CHECKING:
     from dolfinx_nn._mpi.shard import Shard
 
 
+class _Operator(Protocol):
+    """Matches ``Expr`` but not its subclass ``Function``, whose indices have a narrower type.
+
+    If a Function matched two overloads, mypy would give up and infer ``Any``.
+    """
+
+    ufl_free_indices: tuple[int, ...]
+
+
+_Formula = _Operator | Constant | GeometricQuantity
+
+
 class _Options(TypedDict, total=False):
     bcs: Sequence[fem.DirichletBC]
     outside: Choice
@@ -32,7 +44,7 @@ class _Options(TypedDict, total=False):
 
 
 @overload
-def to_torch(  # type: ignore[overload-overlap]
+def to_torch(
     u: Mapping[str, Field],
     *,
     times: TensorLike | None = None,
@@ -40,15 +52,15 @@ def to_torch(  # type: ignore[overload-overlap]
     **options: Unpack[_Options],
 ) -> Fields: ...
 @overload
-def to_torch(u: Source, *, gather: Literal[False], **options: Unpack[_Options]) -> Shard: ...  # type: ignore[overload-overlap]
+def to_torch(u: Source, *, gather: Literal[False], **options: Unpack[_Options]) -> Shard: ...
 @overload
-def to_torch(u: Source, *, gather: bool = True, **options: Unpack[_Options]) -> Network: ...  # type: ignore[overload-overlap]
+def to_torch(u: Source, *, gather: bool = True, **options: Unpack[_Options]) -> Network: ...
 @overload
 def to_torch(
-    u: Expr | Sequence[Expr], *, gather: bool = True, **options: Unpack[_Options]
+    u: _Formula | Sequence[_Formula], *, gather: bool = True, **options: Unpack[_Options]
 ) -> Expression: ...
 @overload
-def to_torch(  # type: ignore[overload-overlap]
+def to_torch(
     u: Sequence[fem.Function],
     *,
     times: TensorLike,
@@ -57,10 +69,10 @@ def to_torch(  # type: ignore[overload-overlap]
 ) -> Series[Network]: ...
 @overload
 def to_torch(
-    u: Sequence[Expr], *, times: TensorLike, gather: bool = True, **options: Unpack[_Options]
+    u: Sequence[_Formula], *, times: TensorLike, gather: bool = True, **options: Unpack[_Options]
 ) -> Series[Expression]: ...
 def to_torch(
-    u: Field | Mapping[str, Field],
+    u: object,
     *,
     times: TensorLike | None = None,
     bcs: Sequence[fem.DirichletBC] = (),
@@ -96,7 +108,7 @@ def to_torch(
             on different meshes, or a cell is degenerate, folded or not finite.
         MemoryError: If the whole model would not fit on each rank.
     """
-    named = dict(u) if isinstance(u, Mapping) else {"": u}
+    named: dict[str, Any] = dict(u) if isinstance(u, Mapping) else {"": u}
     _check(u, named, times)
     converter = Converter(list(named.values()), bcs, gather)
     with raise_together(converter.msh.comm):

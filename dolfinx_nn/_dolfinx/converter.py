@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from dolfinx import fem, mesh
@@ -46,7 +47,11 @@ class Converter:
         """The model of one field. With ``times``, a list is a series."""
         if isinstance(field, mesh.MeshTags):
             return Tags(self._place(extract_tags(field, self.msh, name)))
-        model = self._expression(field) if _is_expression(field) else self._network(field)
+        model: Network | Expression
+        if _is_expression(field):
+            model = self._expression(cast("Expr | Sequence[Expr]", field))
+        else:
+            model = self._network(cast(Source, field))
         if times is None or not isinstance(field, list | tuple):
             return model
         with raise_together(self.msh.comm):
@@ -89,7 +94,7 @@ class Converter:
     def _expression(self, source: Expr | Sequence[Expr]) -> Expression:
         listed = isinstance(source, list | tuple)
         with raise_together(self.msh.comm):
-            steps = [split(expression, self.msh) for expression in _listed(source)]
+            steps = [split(cast(Expr, expression), self.msh) for expression in _listed(source)]
             for position, step in enumerate(steps):
                 if step.graph != steps[0].graph:
                     raise ValueError(

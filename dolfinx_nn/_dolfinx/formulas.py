@@ -10,10 +10,12 @@ from ufl import classes
 from ufl.core.expr import Expr
 from ufl.corealg.traversal import traverse_unique_terminals
 
+from dolfinx_nn._dolfinx.extract import coordinate_element
 from dolfinx_nn._dolfinx.translate import translate
 from dolfinx_nn._expressions.builder import Builder
 from dolfinx_nn._expressions.graph import Graph, Input
 from dolfinx_nn._expressions.jet import CONSTANTS, COORDINATES, FIRST_FIELD
+from dolfinx_nn._reference.cells import CELLS
 
 _CELL_GEOMETRY = (
     *(classes.CellDiameter, classes.CellVolume, classes.Circumradius, classes.CellNormal),
@@ -38,7 +40,7 @@ class Parts(NamedTuple):
 
 def meshes(expression: Expr) -> list[mesh.Mesh]:
     """The mesh of each Function and geometric quantity, or failing those of each Constant."""
-    found, weaker = [], []
+    found, weaker = list[mesh.Mesh](), list[mesh.Mesh]()
     for terminal in traverse_unique_terminals(expression):
         if isinstance(terminal, fem.Function):
             found.append(terminal.function_space.mesh)
@@ -63,12 +65,12 @@ def split(expression: Expr, msh: mesh.Mesh) -> Parts:
                 f"The expression contains {type(terminal).__name__}, which is supported on affine "
                 "simplices only. Interpolate it into a Discontinuous Lagrange space first."
             )
-    curved = not msh.ufl_domain().is_piecewise_linear_simplex_domain()
+    curved = not _is_affine(msh)
     x = classes.SpatialCoordinate(msh.ufl_domain())
     graph, sources = translate(
         expression, _CELL_GEOMETRY, [x], tangential=curved and msh.topology.dim < msh.geometry.dim
     )
-    places, fields, constants = {0: Input(COORDINATES, 0)}, [], [np.empty(0)]
+    places, fields, constants = {0: Input(COORDINATES, 0)}, list[Expr](), [np.empty(0)]
     # Parts of the expression that cancel leave sources which the graph never reads.
     for number in sorted({scalar.source for scalar in graph.inputs} - {0}):
         source = sources[number]
@@ -96,8 +98,12 @@ def split(expression: Expr, msh: mesh.Mesh) -> Parts:
 def _is_constant_in_cells(quantity: Expr, msh: mesh.Mesh) -> bool:
     lengths = classes.CellDiameter, classes.MinCellEdgeLength, classes.MaxCellEdgeLength
     if isinstance(quantity, lengths):
-        return bool(msh.ufl_domain().ufl_coordinate_element().degree == 1)
-    return bool(msh.ufl_domain().is_piecewise_linear_simplex_domain())
+        return bool(coordinate_element(msh).degree == 1)
+    return _is_affine(msh)
+
+
+def _is_affine(msh: mesh.Mesh) -> bool:
+    return CELLS[msh.basix_cell().name].simplex and coordinate_element(msh).degree == 1
 
 
 def cellwise(quantity: Expr, msh: mesh.Mesh) -> fem.Function:

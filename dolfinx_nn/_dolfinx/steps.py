@@ -60,7 +60,7 @@ def _pair(
         raise ValueError(f"The expression is another formula than the steps of {series.name!r}.")
     row = torch.from_numpy(parts.constants).to(model.device)
     constants[model] = torch.cat([model.constants, row[None]])
-    return [pair for pair in zip(model.functions, parts.fields) if isinstance(pair[0], Network)]
+    return list(zip(model.networks, (f for f in parts.fields if isinstance(f, fem.Function))))
 
 
 def _row(net: Network, u: fem.Function) -> Tensor:

@@ -96,6 +96,10 @@ def _refusal(part: Expr) -> ValueError:
     return ValueError(f"The expression contains {name}, which has no value at a point of a cell.")
 
 
+def _free_shape(e: Expr) -> tuple[int, ...]:
+    return tuple(e.ufl_index_dimensions)  # type: ignore[attr-defined]
+
+
 class _Translator:
     """Holds the nodes of each UFL expression: an array with its axes, then its free indices."""
 
@@ -107,7 +111,7 @@ class _Translator:
     def add(self, e: Expr) -> None:
         if not isinstance(e, classes.MultiIndex | classes.Label):
             shape = () if isinstance(e, classes.Condition) else e.ufl_shape
-            entries = np.empty(shape + e.ufl_index_dimensions, np.int64)
+            entries = np.empty(shape + _free_shape(e), np.int64)
             for place in np.ndindex(entries.shape):
                 indices = dict(zip(e.ufl_free_indices, place[len(shape) :]))
                 entries[place] = self._entry(e, place[: len(shape)], indices)

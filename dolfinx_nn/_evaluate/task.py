@@ -18,12 +18,12 @@ class Blend(NamedTuple):
     Attributes:
         rows: ``(n,)`` int64: the first of the two.
         weights: ``(n, 2)`` float64. No derivative reaches them.
-        count: The number of rows. The evaluation takes the table as one long vector.
+        nrows: The number of rows. The evaluation takes the table as one long vector.
     """
 
     rows: Tensor
     weights: Tensor
-    count: int
+    nrows: int
 
 
 class Task(NamedTuple):
@@ -46,7 +46,7 @@ class Task(NamedTuple):
     @property
     def ndofs(self) -> int:
         """The length of a vector of coefficients."""
-        return self.basis.space.ndofs * (1 if self.blend is None else self.blend.count)
+        return self.basis.space.ndofs * (1 if self.blend is None else self.blend.nrows)
 
     def next_order(self) -> Task:
         """The task for the derivatives of these results."""

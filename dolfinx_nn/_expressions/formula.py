@@ -61,7 +61,7 @@ def _guard_branches(graph: Graph) -> Graph:
     """
     b = Builder()
     outputs = b.include(graph)
-    always, can_fail = set(outputs), set()
+    always, can_fail = set(outputs), set[int]()
     calls = [(i, node) for i, node in enumerate(b.nodes) if isinstance(node, Call)]
     for position, (operation, operands) in reversed(calls):
         if position in always:

@@ -103,6 +103,10 @@ class Fields(Composite):
             from dolfinx_nn._dolfinx.steps import append
         append([(series[name], fields[name]) for name in series], t)
 
+    if TYPE_CHECKING:
+
+        def __call__(self, x: TensorLike, t: Time = None) -> dict[str, Tensor]: ...  # type: ignore[override]  # noqa: D102
+
     def forward(self, x: TensorLike, t: Time = None) -> dict[str, Tensor]:  # type: ignore[override]
         """The values of all fields. ``t`` is needed if any depends on time."""
         return self.call(self.search(x), 0, t)
@@ -128,7 +132,8 @@ class Fields(Composite):
 
     def example_inputs(self) -> dict[str, Tensor]:
         """Arguments with which to trace :meth:`forward`, by name."""
-        return next(iter(self._series().values()), super()).example_inputs()
+        series = list(self._series().values())
+        return series[0].example_inputs() if series else super().example_inputs()
 
     def converted(self) -> None:
         """Pass a new treatment of outside points on to each field."""

@@ -17,6 +17,7 @@ from dolfinx_nn._evaluate.tables import to_tensor
 from dolfinx_nn._geometry.regions import Region
 from dolfinx_nn._inputs import TensorLike, as_tensor
 from dolfinx_nn._models.composite import Fixed, M, copy_with, networks
+from dolfinx_nn._models.folds import Folds
 from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.moving import Body, MovedPoints
 from dolfinx_nn._models.probe import Probe
@@ -140,8 +141,9 @@ class Moved(Model, Generic[M]):
         changed = body is None or not np.array_equal(values, body.domain.mesh.x)
         if original.agree("moving a mesh", changed)[0] or body is None:
             with untraced():
-                state.body = body = Body(original, values)
-            self.domain = body.domain
+                state.folds = state.folds or Folds(original)
+                state.folds.check((body := Body(original, values)).domain)
+            state.body, self.domain = body, body.domain
         return body, nodes
 
     def _nodes(self, tensors: dict[str, Tensor] | None) -> Tensor:
@@ -190,6 +192,7 @@ class _State:
 
     def __init__(self) -> None:
         self.body: Body | None = None
+        self.folds: Folds | None = None
         self.probe: Probe | None = None
         self.device: torch.device | None = None
         self.tensors: dict[str, Tensor] = {}

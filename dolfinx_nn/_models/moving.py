@@ -6,12 +6,11 @@ maps that depend on the nodes, is run only when a derivative in the nodes is ask
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from dolfinx_nn._evaluate.domain import Domain, Maps
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import to_tensor
 from dolfinx_nn._evaluate.task import Blend
+from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic.programs import newton_program
 from dolfinx_nn._torch import Context, is_eager, is_wanted, untraced
 
@@ -28,23 +28,15 @@ class Body:
     """A mesh with displaced nodes, and the bases that have been carried over to it.
 
     Raises:
-        ValueError: If a cell is degenerate, folded or turned inside out. Collective.
+        ValueError: If a cell is degenerate or folded. Collective.
     """
 
-    def __init__(self, original: Domain, nodes: np.ndarray) -> None:
+    def __init__(self, original: Domain, nodes: Floats) -> None:
         try:
             self.domain = original.with_nodes(nodes)
         except ValueError as error:
             raise ValueError(f"The displacement spoils the mesh. {error}") from error
         self._bases: dict[Basis, Basis] = {}
-        with original.together("moving a mesh"):
-            flipped = np.flatnonzero(_orientations(original) != _orientations(self.domain))
-            if len(flipped):
-                centre = original.mesh.x[original.mesh.nodes[flipped[0]]].mean(axis=0)
-                raise ValueError(
-                    f"The displacement folds the mesh: it turns {len(flipped)} of its cells inside "
-                    f"out, such as the one that was at {tuple(centre.tolist())}."
-                )
 
     def basis(self, original: Basis) -> Basis:
         """The same space on the moved cells."""
@@ -114,7 +106,7 @@ class _ShapeDerivatives(torch.autograd.Function):
         # A derivative in x or c depends on the nodes too, which matters if it is differentiated.
         again = torch.is_grad_enabled()
         wanted = [(again or k == 2) and is_wanted(ctx, 1 + k) for k in range(3)]
-        found = iter(())
+        found: Iterator[Tensor] = iter(())
         if any(wanted):
             with torch.enable_grad():
                 # The views keep out the paths on which one input depends on another.
@@ -165,11 +157,3 @@ def _carried_over(basis: Basis, domain: Domain) -> Basis:
         Basis.__init__(other, domain, replace(basis.space, mesh=domain.mesh))
     other.size, other.total = basis.size, basis.total
     return other
-
-
-def _orientations(domain: Domain) -> np.ndarray:
-    """Whether each cell is right-handed. A surface may turn over without harm."""
-    gdim = domain.kind.gdim
-    if domain.tdim < gdim:
-        return np.empty(0, bool)
-    return np.linalg.slogdet(domain.geometry.inverse_jacobians.reshape(-1, gdim, gdim))[0] > 0
