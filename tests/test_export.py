@@ -12,6 +12,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import ufl
+from dolfinx import mesh
 from mpi4py import MPI
 from torch import nn
 
@@ -145,6 +147,20 @@ def test_large_tables_go_beside_the_file(tmp_path, monkeypatch):
     assert exported.path.stat().st_size < 0.3 * (tmp_path / "model.onnx.data").stat().st_size
     x, _, values, _ = oracle.sample(u, 1)
     assert distance(exported(x)["y"], flat(values)) < 1e-13
+
+
+def test_named_fields_give_an_output_each(u, tmp_path):
+    tags = mesh.meshtags(u.function_space.mesh, 2, np.arange(9, dtype=np.int32), np.int32(7))
+    result = dnn.to_torch({"u": u, "slope": ufl.grad(u), "material": tags}, outside=0.0)
+    x = np.vstack([oracle.sample(u).x, [[3.0, 0.0]]])
+    outputs = Exported(result, tmp_path, grad=True)(x)
+    assert list(outputs) == ["u", "slope", "material", "grad_u", "grad_slope", "grad_material"]
+    for name in result.keys():
+        np.testing.assert_allclose(outputs[name], flat(result(x)[name]), atol=1e-12)
+        expected = flat(result.grad(x)[name], True)
+        np.testing.assert_allclose(outputs[f"grad_{name}"], expected, atol=1e-11)
+    with pytest.raises(ValueError, match="two are named 'x'"):
+        dnn.export_onnx(dnn.to_torch({"x": u}), tmp_path / "x.onnx")
 
 
 class Calls(nn.Module):

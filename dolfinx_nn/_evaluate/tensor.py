@@ -119,8 +119,10 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
     for i, plan in enumerate(task.basis.on(x.device)):
         modes = _modes(points, i, plan.layout, c.transpose(1, 2))
         results = run(points.program(i, False), [*points.inputs(i), *modes])
-        # A derivative that vanishes identically still depends on the coefficients, for autograd.
-        y = torch.stack([result + 0.0 * modes[0] for result in results], 3)
+        if not is_inference_export():
+            # A derivative that vanishes identically must still depend on the coefficients.
+            results = [result + 0.0 * modes[0] for result in results]
+        y = torch.stack([result.expand_as(modes[0]) for result in results], 3)
         width = plan.value_map.width(x.shape[1])
         blocks.append(
             y.reshape(*y.shape[:2], y.shape[2] * width, len(results) // width, y.shape[4])
@@ -222,7 +224,7 @@ def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
 
 def basis_rows(task: Task, x: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's DOFs and their basis functions' values, for all entries of the value in turn."""
-    points, rows = ReferencePoints(task, x), {}
+    points, rows = ReferencePoints(task, x), dict[int, tuple[Tensor, Tensor]]()
     for i, (_, layout, value_map, _) in enumerate(task.basis.on(x.device)):
         units = torch.eye(value_map.width(x.shape[1]), dtype=x.dtype, device=x.device)
         values = _basis(points, i, layout, list(units[..., None].expand(-1, -1, len(x))))

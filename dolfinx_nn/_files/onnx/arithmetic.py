@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -57,23 +57,27 @@ def _position(
     return graph(operator, x, axis=dim % len(x.shape), keepdims=int(keepdim))
 
 
-for (
-    _name
-) in "Abs Ceil Cos Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh".split():
-    RULES[_name.lower()] = partial(_same, _name)
-for _kind, _names in {
-    _same: {"maximum": "Max", "minimum": "Min", "mm": "MatMul", "bmm": "MatMul"}
-    | {f"logical_{name.lower()}": name for name in ("And", "Or", "Not", "Xor")}
-    | {f"bitwise_{name.lower()}": name for name in ("And", "Or", "Not", "Xor")}
-    | {"_neg_view": "Neg"},
-    _compare: {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater"}
-    | {"ge": "GreaterOrEqual", "isnan": "IsNaN", "isinf": "IsInf"},
-    _sum: {"add": "Add", "sub": "Sub"},
-    _reduce: {"sum": "ReduceSum", "mean": "ReduceMean", "prod": "ReduceProd"}
-    | {"amax": "ReduceMax", "amin": "ReduceMin"},
-    _position: {"argmax": "ArgMax", "argmin": "ArgMin"},
-}.items():
-    RULES.update({name: partial(_kind, operator) for name, operator in _names.items()})
+def _logical(operator: str, graph: Graph, like: Value, *operands: Operand) -> Value:
+    if like.dtype != BOOL:
+        raise NotImplementedError("a bitwise operation on integers")
+    return _same(operator, graph, like, *operands)
+
+
+def _register(kind: Callable[..., Value], **operators: str) -> None:
+    RULES.update({name: partial(kind, operator) for name, operator in operators.items()})
+
+
+_ALIKE = "Abs Ceil Cos Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh".split()
+_register(_same, **{operator.lower(): operator for operator in _ALIKE})
+_register(_same, maximum="Max", minimum="Min", mm="MatMul", bmm="MatMul", _neg_view="Neg")
+_register(_logical, logical_and="And", logical_or="Or", logical_not="Not", logical_xor="Xor")
+_register(_logical, bitwise_and="And", bitwise_or="Or", bitwise_not="Not", bitwise_xor="Xor")
+_register(_compare, eq="Equal", lt="Less", le="LessOrEqual", gt="Greater", ge="GreaterOrEqual")
+_register(_compare, isnan="IsNaN", isinf="IsInf")
+_register(_sum, add="Add", sub="Sub")
+_register(_reduce, sum="ReduceSum", mean="ReduceMean", prod="ReduceProd")
+_register(_reduce, amax="ReduceMax", amin="ReduceMin", any="ReduceMax")
+_register(_position, argmax="ArgMax", argmin="ArgMin")
 
 
 @rule("mul")
@@ -103,11 +107,6 @@ def _pow(graph: Graph, like: Value, base: Operand, exponent: Operand) -> Value:
 @rule("ne")
 def _not_equal(graph: Graph, like: Value, a: Operand, b: Operand) -> Value:
     return graph("Not", _compare("Equal", graph, like, a, b))
-
-
-@rule("any")
-def _any(graph: Graph, like: Value, x: Value, *args: int, **options: int) -> Value:
-    return _reduce("ReduceMax", graph, like, x, *args, **options)
 
 
 @rule("clamp")

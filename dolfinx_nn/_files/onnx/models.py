@@ -22,35 +22,34 @@ CHUNK = 4096
 """The most points that are worked on at once. Their intermediate results stay in the cache."""
 _FLOAT = np.dtype(np.float64)
 _FIRST_AXES = {"x": "n", "t": "n", "mu": "m"}
-# The product of the primes that stand for both lengths must leave room in 64 bits.
-_LEAST_M = 2**16
+# The product of the primes that stand for both lengths must leave room in 64 bits. So the one for
+# the parameters is smaller, but no likely number of DOFs.
+_LEAST_M = 98_765
 
 
 def describe(model: nn.Module, grad: bool) -> Description:
     """The graph of a model's values and, if asked for, its gradient."""
     check_whole(model)
     assert isinstance(model, Model)
-    graph, shapes = Graph(), dict[str, list[int]]()
+    graph, examples, shapes = Graph(), model.example_inputs(), dict[str, list[int]]()
     inputs = {
         name: graph.input(name, _FLOAT, (_FIRST_AXES[name], *example.shape[1:]))
-        for name, example in model.example_inputs().items()
+        for name, example in examples.items()
     }
 
     def body(values: dict[str, Value]) -> list[Value]:
         with _recording(model, graph) as recorder:
-            lengths = {}
+            lengths: dict[str, int] = {}
             if "mu" in values:
                 lengths["m"] = recorder.length(graph.size(values["mu"], 0), _LEAST_M)
             lengths["n"] = recorder.length(graph.size(values["x"], 0))
-            tensors = {
-                name: recorder.tensor(
-                    values[name], [lengths.get(k, k) for k in shape], torch.double
-                )
-                for name, shape in ((name, value.shape) for name, value in inputs.items())
-            }
+            tensors = {}
+            for name, example in examples.items():
+                shape = lengths[_FIRST_AXES[name]], *example.shape[1:]
+                tensors[name] = recorder.tensor(values[name], shape, torch.float64)
             probe, leading, results = model.at(tensors.pop("x")), list(lengths.values()), []
-            for order, call in enumerate([probe, probe.grad][: 1 + grad]):
-                for name, y in _named(call(**tensors), order).items():
+            for order in range(1 + grad):
+                for name, y in _named((probe.grad if order else probe)(**tensors), order).items():
                     y = _arranged(y, leading, order)
                     shapes[name] = list(y.shape[len(leading) :])
                     results.append(y.reshape(*leading, -1, *y.shape[y.ndim - order :]))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dolfinx_nn._files.onnx import arithmetic, indexing  # noqa: F401 (they register their rules)
@@ -36,6 +36,12 @@ class _Entry(NamedTuple):
 
     value: Value | Complex
     writes: int
+
+
+def _leaves(given: object) -> list[object]:
+    if isinstance(given, list | tuple):
+        return [leaf for branch in given for leaf in _leaves(branch)]
+    return [given]
 
 
 def _has_points(tensor: Tensor) -> bool:
@@ -114,8 +120,8 @@ class Recorder(DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs, given = operator.__name__.partition(".")[0], kwargs or {}, []
-        fx.node.map_aggregate((args, kwargs), given.append)
+        name, kwargs = operator.__name__.partition(".")[0], kwargs or {}
+        given = _leaves([args, [*kwargs.values()]])
         if name in _ASSERTIONS:
             return None
         if name in _QUESTIONS or not any(map(self._varies, given)):
@@ -132,7 +138,11 @@ class Recorder(DispatchMode):
                 result = decompose(operator, name, args, kwargs)
             if result is not NotImplemented:
                 return result
-        values, options = fx.node.map_aggregate((args, kwargs), self._argument)
+        return self._record(operator, name, args, kwargs)
+
+    def _record(self, operator: Any, name: str, args: Any, kwargs: Any) -> Tensor | list[Tensor]:
+        """Apply an operator's rule."""
+        values, options = self._argument(args), {k: self._argument(v) for k, v in kwargs.items()}
         if name == "nonzero":
             rows = RULES[name](self.graph, None, *values)
             assert isinstance(rows, Value)
@@ -145,7 +155,9 @@ class Recorder(DispatchMode):
             )
         tensors = [result] if isinstance(result, Tensor) else result
         if tensors[0].is_floating_point() and not _has_points(tensors[0]):
-            if any(isinstance(operand, Tensor) and _has_points(operand) for operand in given):
+            if any(
+                isinstance(operand, Tensor) and _has_points(operand) for operand in _leaves(args)
+            ):
                 raise NotImplementedError("a number that depends on several points")
         like = self._described(Value(""), tensors[0])
         if tensors[0].is_complex():
@@ -164,7 +176,9 @@ class Recorder(DispatchMode):
     def _is_length(self, number: int) -> bool:
         return 0 < number < FOREVER and any(number % prime == 0 for prime in self._lengths)
 
-    def _argument(self, given: object) -> object:
+    def _argument(self, given: object) -> Any:
+        if isinstance(given, list | tuple):
+            return list(map(self._argument, given))
         return self.value(given) if isinstance(given, Tensor) else given
 
     def _size(self, number: int) -> Value | int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from itertools import starmap
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,10 +54,11 @@ def _graph(scope: Scope, name: str, needed: set[str]) -> onnx.GraphProto:
         inputs, outputs = ([value.name for value in values] for values in node[1:3])
         if not needed.isdisjoint(outputs):
             needed.update(inputs)
-            body = {"body": _graph(node.body, outputs[0], needed)} if node.body else {}
-            nodes.append(
-                helper.make_node(node.operator, inputs, outputs, **node.attributes, **body)
-            )
+            nodes.append(helper.make_node(node.operator, inputs, outputs))
+            nodes[-1].attribute.extend(starmap(helper.make_attribute, node.attributes.items()))
+            if node.body:
+                body = _graph(node.body, outputs[0], needed)
+                nodes[-1].attribute.append(helper.make_attribute("body", body))
     inputs_info, outputs_info = (list(map(_info, v)) for v in (scope.inputs, scope.outputs))
     return helper.make_graph(nodes[::-1], name, inputs_info, outputs_info)
 

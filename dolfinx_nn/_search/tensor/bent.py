@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from dolfinx_nn._jit.vectors import EPS
 from dolfinx_nn._reference.cells import CELLS
+from dolfinx_nn._search.ownership import CLEAR
 from dolfinx_nn._search.tensor import cells as c
 from dolfinx_nn._search.tensor import vectors as v
 from dolfinx_nn._search.tensor.closest import Closest, project
@@ -40,7 +42,7 @@ class _Descent(NamedTuple):
     Attributes:
         active: Which points have not converged.
         X: The next iterate. After the start, it stays where the map is one to one.
-        count: How many steps were taken.
+        steps: How many steps were taken.
         previous: The length of the last one.
         closest: The last iterate, as the result.
         extra: What else the caller wants to know there.
@@ -48,26 +50,38 @@ class _Descent(NamedTuple):
 
     active: Tensor
     X: Vector
-    count: Tensor
+    steps: Tensor
     previous: Tensor
     closest: Closest
     extra: Vector
 
 
-def closest_in_cell(index: TensorIndex, given: Candidates) -> tuple[Closest, Tensor]:
-    """The closest point, exact only if it is very near, and the cell's claim on it."""
+def closest_in_cell(
+    index: TensorIndex, given: Candidates, any_of_point: Callable[[Tensor], Tensor]
+) -> tuple[Closest, Tensor]:
+    """The closest point, exact only if it is very near, and the cell's claim on it.
+
+    Args:
+        index: The mesh.
+        given: The candidates.
+        any_of_point: Tells for each whether a mask holds for any candidate of its point.
+    """
     frame, near_node = c.in_frame(index, given.x, given.cells), _near_node(index, given)
     # Distances mislead in a thin cell. Newton's method does not, for a point in or at the cell.
     inputs = c.newton_inputs(index, frame, given.cells)
     X, converged = c.invert(index.kind, inputs, v.choose(given.starts < 0, frame.X, near_node))
     X = v.choose(converged & c.within(index, X, 0.01), X, near_node)
-    state = repeat(_step_in_cell, _ITERATIONS, index, given, _start(X, given.x, 1))
+    state = _start(X, len(given.x), 1)
+    if len(X) == len(given.x):
+        clear = converged & c.within(index, X, -CLEAR)
+        state = state._replace(active=clear | ~any_of_point(clear))
+    state = repeat(_step_in_cell, _ITERATIONS, index, given, state)
     return state.closest, state.extra[0]
 
 
 def closest_on_facet(index: TensorIndex, given: Candidates) -> tuple[Closest, Vector]:
     """The closest point, and its offset from the cell's origin."""
-    start = _start(_near_node(index, given), given.x, len(given.x))
+    start = _start(_near_node(index, given), len(given.x), len(given.x))
     state = repeat(_step_on_facet, _ITERATIONS, index, given, start)
     return state.closest, state.extra
 
@@ -78,9 +92,9 @@ def _near_node(index: TensorIndex, given: Candidates) -> Vector:
     return v.lookup(index.reference.starts, nodes)
 
 
-def _start(X: Vector, x: Vector, extras: int) -> _Descent:
+def _start(X: Vector, gdim: int, extras: int) -> _Descent:
     zero = torch.zeros_like(X[0])
-    closest = Closest(X, x, zero, zero)
+    closest = Closest(X, (zero + math.inf,) * gdim, zero, zero)
     return _Descent(zero == 0.0, X, zero, zero + math.inf, closest, (zero,) * extras)
 
 
@@ -91,11 +105,11 @@ def _advance(
     size = v.norm(v.combine(change, tangent.edges))
     stalled = (state.previous <= size) & (size < 1e-12 * (1.0 + v.largest(tangent.offset)).sqrt())
     # Distances mislead in a thin cell, so a shrinking limit on the steps ends cycles.
-    factor = (4.0 / (4.0 + state.count) / v.largest(change)).clamp(max=1.0)
-    X = v.add(state.X, v.scaled(change, torch.where(state.count > 0.0, factor, 1.0)))
+    factor = (4.0 / (4.0 + state.steps) / v.largest(change)).clamp(max=1.0)
+    X = v.add(state.X, v.scaled(change, torch.where(state.steps > 0.0, factor, 1.0)))
     closest = goal._replace(X=state.X, offset=v.scaled(tangent.offset, 1.0 / scale))
     active = (size > 2.0 * EPS) & ~stalled
-    return _Descent(active, c.below_apex(index.kind, X), state.count + 1.0, size, closest, ())
+    return _Descent(active, c.below_apex(index.kind, X), state.steps + 1.0, size, closest, ())
 
 
 def _step_in_cell(index: TensorIndex, given: Candidates, state: _Descent) -> _Descent:
@@ -129,7 +143,7 @@ def _step_on_facet(index: TensorIndex, given: Candidates, state: _Descent) -> _D
     tangent = c.Tangent((), v.subtract(inputs, position), tuple(edges), ())
     after = _advance(index, state, goal, tangent, scale)
     # The start lies off the facet.
-    active = after.active | (state.count == 0.0)
+    active = after.active | (state.steps == 0.0)
     return after._replace(active=active, extra=v.scaled(position, 1.0 / scale))
 
 

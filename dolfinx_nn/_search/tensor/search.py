@@ -86,7 +86,7 @@ def _owner(index: TensorIndex, given: Candidates, pairs: Pairs, stage: Stage) ->
         if len(X) == len(x):
             X, distance = v.choose(claim >= HELD, frame.X, X), distance * (claim < HELD)
     else:
-        closest, claim = closest_in_cell(index, given)
+        closest, claim = closest_in_cell(index, given, pairs.any)
         X, distance = closest.X, v.norm(closest.offset)
     nodes = c.nodes_of(index, cells)
     touched = distance <= stage.rounding * (v.largest(x) + _size(nodes))

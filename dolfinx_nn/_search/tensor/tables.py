@@ -150,9 +150,8 @@ def _items(geometry: Geometry, cells: Ints, faces: Ints) -> tuple[Ints, Ints, Fl
     bulge = geometry.bulge[cells] if len(geometry.bulge) else np.zeros((len(cells), mesh.gdim))
     if geometry.spacing.any():
         count, strong = mesh.nodes.shape[1], geometry.spacing[cells] > 0.0
-        items, nodes, bulge = (
-            table.repeat(np.where(strong, count, 1), axis=0) for table in (items, nodes, bulge)
-        )
+        rows = np.arange(len(cells)).repeat(np.where(strong, count, 1))
+        items, nodes, bulge = items[rows], nodes[rows], bulge[rows]
         own = np.flatnonzero(geometry.spacing[items[:, 0]] > 0.0)
         items[own, 2] = np.arange(len(own)) % count
         nodes[own] = mesh.nodes[items[own, 0], items[own, 2], None]

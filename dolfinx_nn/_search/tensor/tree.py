@@ -43,18 +43,22 @@ class Pairs(NamedTuple):
         points: The point of each pair.
         boxes: Its box.
         reach: For each point of the batch, a bound on the distances that matter.
-        count: How many points of the batch are still served.
+        served: How many points of the batch are still served.
     """
 
     points: Tensor
     boxes: Tensor
     reach: Tensor
-    count: Tensor
+    served: Tensor
 
     def highest(self, key: Tensor, among: Tensor) -> Tensor:
         """For each pair, the highest key among some pairs of its point."""
         key, lowest = torch.where(among, key, -math.inf), torch.full_like(self.reach, -math.inf)
         return lowest.scatter_reduce(0, self.points, key, "amax")[self.points]
+
+    def any(self, mask: Tensor) -> Tensor:
+        """For each pair, whether a mask holds for any pair of its point."""
+        return self.highest(mask.double(), mask) > 0.0
 
     def winners(self, keys: Sequence[Tensor], among: Tensor) -> Tensor:
         """Of some pairs, the one of each point that has the highest keys, taken in turn."""
@@ -102,8 +106,8 @@ def search(stage: Stage, index: TensorIndex, x: Vector, results: Results) -> Res
         items = (column.long() for column in v.lookup(tree.items, pairs.boxes))
         found = stage.choose(index, Candidates(take(x, pairs.points), *items), pairs, stage)
         points, found = take((pairs.points, found), rows_of(~found.active))
-        size = (2 * pairs.count).clamp(max=_MOST_POINTS)
-        return _Batches(now.left - pairs.count, size, put(now.results, rows[points], found))
+        size = (2 * pairs.served).clamp(max=_MOST_POINTS)
+        return _Batches(now.left - pairs.served, size, put(now.results, rows[points], found))
 
     left = results.active.sum()
     start = _Batches(left, torch.full_like(left, _MOST_POINTS), results)
@@ -123,8 +127,8 @@ def _children(stage: Stage, level: Level, x: Vector, pairs: Pairs) -> Pairs:
     # Twice the allowance of any cell in the box covers the rounding of the box itself.
     reaches = reach[pairs.points]
     near = gap <= reaches + 2.0 * stage.rounding * (v.largest(x) + reaches + 2.0 * v.total(half))
-    surplus = torch.where(near.sum(0).cumsum(0) > _MOST_PAIRS, pairs.points, pairs.count)
-    count = pairs.count[None].scatter_reduce(0, 0 * surplus, surplus, "amin")[0].clamp(min=1)
+    surplus = torch.where(near.sum(0).cumsum(0) > _MOST_PAIRS, pairs.points, pairs.served)
+    count = pairs.served[None].scatter_reduce(0, 0 * surplus, surplus, "amin")[0].clamp(min=1)
     parents, children = (near & (pairs.points < count)).T.nonzero().T.unbind(0)
     boxes = pairs.boxes[parents] * level.boxes.shape[2] + children
     return Pairs(pairs.points[parents], boxes, reach, count)

@@ -64,11 +64,13 @@ def walk(index: TensorIndex, x: Vector, rounding: float, state: Walk) -> Walk:
 
 def _seed(index: TensorIndex, x: Vector, grid: Vector) -> _Seeds:
     """Look up the bin that is closest to each point."""
-    (corner, scale, counts), position = v.matrix(grid[:-1], len(x)), None
-    for axis, count in enumerate(counts):
-        along = ((x[axis] - corner[axis]) * scale[axis]).clamp(min=0.0)
-        along = torch.minimum(along, count - 1.0).floor()
-        position = along if position is None else position * count + along
+    corner, scale, counts = v.matrix(grid[:-1], len(x))
+    position, *others = (
+        torch.minimum((offset * factor).clamp(min=0.0), count - 1.0).floor()
+        for offset, factor, count in zip(v.subtract(x, corner), scale, counts)
+    )
+    for along, count in zip(others, counts[1:]):
+        position = position * count + along
     # NaN becomes an arbitrary integer.
     cells = index.seeds[(grid[-1] + position).long().clamp(0, len(index.seeds) - 1)].long()
     return _Seeds(cells < -1, cells)
