@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._jit import vectors
+from dolfinx_nn._jit.simd import choose
 from dolfinx_nn._search.tree import DEPTH, Stack
 
 # numba-cuda 0.30 still uses this name, which NumPy 2.5 has dropped.
@@ -92,7 +93,7 @@ def on_device(function: Any) -> Any:
         if value is vectors.product and not config.ENABLE_CUDASIM:  # type: ignore[attr-defined]
             # A fused product rounds otherwise than the CPU's, and could change a point's cell.
             return cuda.libdevice.dmul_rn
-        return on_device(value) if is_jitted(value) else value
+        return on_device(value) if is_jitted(value) or value is choose else value
 
     def translated(known: dict[str, object]) -> dict[str, object]:
         return {name: translate(known[name]) for name in source.__code__.co_names if name in known}

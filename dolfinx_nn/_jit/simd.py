@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -15,6 +15,7 @@ from dolfinx_nn._jit.compile import inline, intrinsic, signed
 from dolfinx_nn._jit.internals import Context, Generator, first_entry, get_or_insert_function
 from dolfinx_nn._space import Floats, Ints
 
+T = TypeVar("T", int, float)
 LANES = 32
 """Points that go through a program together."""
 WIDTH = 8
@@ -100,6 +101,31 @@ def prefetch(_: object, array: types.Array, position: types.Integer) -> tuple[An
         return context.get_dummy_value()
 
     return types.none(array, types.int64), generate
+
+
+def choose(condition: bool, first: T, second: T) -> T:
+    """``first if condition else second`` for numbers, with no branch that could be mispredicted."""
+    return first if condition else second
+
+
+@intrinsic
+def _select(_: object, condition: Any, first: Any, second: Any) -> tuple[Any, Generator]:
+    kind = types.float64 if isinstance(first, types.Float) else types.int64
+
+    def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
+        # LLVM may turn any selection into a branch. An empty instruction hides that this is one.
+        word = ir.IntType(64)
+        hide = ir.FunctionType(word, [word])
+        mask = builder.asm(hide, "", "=r,0", [builder.sext(args[0], word)], side_effect=False)
+        a, b = (builder.bitcast(value, word) for value in args[1:])
+        return builder.bitcast(builder.xor(b, builder.and_(builder.xor(a, b), mask)), args[1].type)
+
+    return kind(types.boolean, kind, kind), generate
+
+
+@overload(choose, jit_options={"forceinline": True})
+def _(condition, first, second):  # type: ignore[no-untyped-def]
+    return lambda condition, first, second: _select(condition, first, second)
 
 
 @inline

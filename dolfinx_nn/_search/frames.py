@@ -69,7 +69,10 @@ def constants(kind: MeshKind) -> Constants:
 
 @inline
 def specialised(frames: Frames, known: Constants) -> Frames:
-    """The same frames, with numbers that let the compiler unroll loops and drop branches."""
+    """The same frames, with numbers that let the compiler drop branches.
+
+    It unrolls a loop over such a number only in the kernel itself, or in an ``expanded`` function.
+    """
     gdim, tdim, nfacets = len(known.gdim), len(known.tdim), len(known.nfacets)
     affine, apex = len(known.affine_simplices) > 0 or frames.affine, nfacets == 5 and frames.apex
     return Frames(
@@ -138,7 +141,8 @@ def bend_of(frames: Frames, cell: int) -> float:
 @inline
 def prefetch_frame(frames: Frames, cell: int) -> None:
     """Start loading what a step into this cell will read."""
-    for line in range(0, 2 << frames.gdim, 8):
-        prefetch(frames.rows, cell * (2 << frames.gdim) + line)
+    prefetch(frames.rows, cell * (2 << frames.gdim))
+    if frames.gdim == 3:
+        prefetch(frames.rows, cell * 16 + 8)
     if not frames.affine:
         prefetch(frames.bend, cell)

@@ -65,14 +65,21 @@ def nested(seed: int) -> int:
 
 
 @inline
+def _position(grid: Floats, axis: int, x: float) -> int:
+    t, last = (x - grid[CORNER + axis]) * grid[DENSITY + axis], grid[COUNTS + axis] - 1.0
+    t = t if t > 0.0 else 0.0
+    return signed(t if t < last else last)
+
+
+@inline
 def bin_of(grid: Floats, x: Vector, gdim: int) -> int:
     """The bin of one grid that is closest to a point. Even NaN gets a valid one."""
-    position = 0.0
-    for axis in range(gdim):
-        t, count = (x[axis] - grid[CORNER + axis]) * grid[DENSITY + axis], grid[COUNTS + axis]
-        t = t if t > 0.0 else 0.0
-        position = position * count + signed(t if t < count - 1.0 else count - 1.0)
-    return signed(position + grid[FIRST])
+    number = _position(grid, 0, x[0])
+    if gdim > 1:
+        number = number * signed(grid[COUNTS + 1]) + _position(grid, 1, x[1])
+    if gdim > 2:
+        number = number * signed(grid[COUNTS + 2]) + _position(grid, 2, x[2])
+    return number + signed(grid[FIRST])
 
 
 @inline

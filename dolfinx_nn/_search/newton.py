@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dolfinx_nn._jit import vectors as v
-from dolfinx_nn._jit.compile import device, inline, jit, unsigned
+from dolfinx_nn._jit.compile import device, expanded, inline, jit, unsigned
 from dolfinx_nn._jit.simd import LANES, prefetch_run, split_workspace
 from dolfinx_nn._jit.tiles import load_lanes
 from dolfinx_nn._jit.unrolled import execute
@@ -118,7 +118,7 @@ def judge(
     return UNSURE, ahead, below_apex(frames, in_frame(frames, ahead, x)[0])
 
 
-@inline
+@expanded
 def _advance(frames: Frames, program: Program, table: Floats) -> bool:
     """Step in the lanes that have not converged, if any. So no lane's result depends on another."""
     excess, heights, busy = table[-1], table[3], 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline, jit, signed, unsigned
-from dolfinx_nn._jit.simd import prefetch
+from dolfinx_nn._jit.simd import choose, prefetch
 from dolfinx_nn._jit.vectors import Vector
 from dolfinx_nn._search.frames import (
     Constants,
@@ -23,7 +23,7 @@ from dolfinx_nn._search.frames import (
     specialised,
 )
 from dolfinx_nn._search.grid import Grids, bin_of, nested
-from dolfinx_nn._search.ownership import CLEAR, below_apex, worst_after_nudge, worst_facet
+from dolfinx_nn._search.ownership import CLEAR, WITHIN_NUDGE, below_apex, worst_after_nudge, worst_facet
 from dolfinx_nn._search.tables import INSIDE, MOVING, NEAR, ON_WALL, OUTSIDE, UNSURE, Query
 from dolfinx_nn._space import Ints
 
@@ -35,15 +35,10 @@ _FROM_ROOT = -2
 
 
 @inline
-def _choose(condition: bool, first: int, second: int) -> int:
-    """``first if condition else second``, as arithmetic, which cannot be mispredicted."""
-    return second + condition * (first - second)
-
-
-@inline
 def stopped(least: float, ties: int) -> int:
     """The state of a point beyond a facet without a neighbour, from :func:`worst_after_nudge`."""
-    if ties == 1 and least > -1e-100:
+    on_one_facet = ties & (ties - 1) == 0
+    if on_one_facet and least > -WITHIN_NUDGE:
         return ON_WALL
     return NEAR if least > -0.01 else OUTSIDE
 
@@ -62,22 +57,24 @@ def step(
     bend, ties = bend_of(frames, cell), 0
     if bend > 0.0:
         # Frames of bent cells overlap and leave gaps. A growing slack ends a walk to and fro.
-        ahead, beyond = neighbour(frames, cell, facet), not least > -0.02 * taken - CLEAR
-        if beyond & (ahead < 0):
+        beyond = not least > -0.02 * taken - CLEAR
+        ahead = choose(beyond, neighbour(frames, cell, facet), cell)
+        if ahead < 0:
             return UNSURE if least > -4.0 * bend - 0.01 else OUTSIDE, cell, X
-        return _choose(beyond, MOVING, UNSURE), _choose(beyond, ahead, cell), X
+        return choose(beyond, MOVING, UNSURE), ahead, X
     if abs(least) <= CLEAR:
         sizes = v.add(v.magnitudes(r), v.magnitudes(x))
         least, facet, ties = worst_after_nudge(frames, X, K, sizes)
-    ahead, beyond = neighbour(frames, cell, facet), not least > 0.0
+    beyond = not least > 0.0
+    ahead = choose(beyond, neighbour(frames, cell, facet), cell)
     if frames.tdim < frames.gdim:
         # At a crease, the nudged point may be above two cells, or above none.
         above = not off_surface(frames, X) <= rounding * v.largest(x)
         if (above & (least > min(0.8 - 0.1 * taken, 0.0))) | ((ties > 0) & (least > -CLEAR)):
             return OUTSIDE if ties == 0 else NEAR, cell, X
-    if beyond & (ahead < 0):
+    if ahead < 0:
         return stopped(least, ties), cell, X
-    return _choose(beyond, MOVING, INSIDE), _choose(beyond, ahead, cell), X
+    return choose(beyond, MOVING, INSIDE), ahead, X
 
 
 @inline
