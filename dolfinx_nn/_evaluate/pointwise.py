@@ -19,7 +19,7 @@ from dolfinx_nn._search.exhaustive import compare_all, compare_around
 from dolfinx_nn._search.frames import Constants, specialised
 from dolfinx_nn._search.grid import Grids
 from dolfinx_nn._search.nearest import Limits, move_to_closest
-from dolfinx_nn._search.newton import CROSSINGS, ITERATIONS, judge, next_iterate
+from dolfinx_nn._search.newton import CROSSINGS, ITERATIONS, LONGEST, judge, next_iterate
 from dolfinx_nn._search.ownership import below_apex
 from dolfinx_nn._search.tables import MOVING, NEAR, ON_WALL, OUTSIDE, UNSURE, Query
 from dolfinx_nn._search.tree import Stack, Tree, descend_point
@@ -46,10 +46,10 @@ def _walk(
             load_target(cells, maps, values, cell, x)
             for _ in range(ITERATIONS + 1):
                 linearise(maps.program, values, X, frames.tdim)
-                X, converged = next_iterate(frames, maps.program, values)
-                X = below_apex(frames, X)
-                if converged:
+                goal, converged = next_iterate(frames, maps.program, values)
+                if converged or not v.norm(v.subtract(goal, X)) ** 2 < LONGEST:
                     break
+                X = below_apex(frames, goal)
             state, cell, X = judge(frames, maps.program, values, x, cell, query.rounding)
     query.cells[p], query.states[p] = cell, OUTSIDE if state == MOVING or state == UNSURE else state
     v.store(query.X[p], 0, frames.tdim, X)

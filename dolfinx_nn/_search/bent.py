@@ -42,7 +42,7 @@ def linearise(program: Program, values: Floats, X: Vector, tdim: int) -> None:
 
 @inline
 def _with_curvature(
-    cells: Cells, maps: Maps, values: Floats, here: Closest, edges: Matrix
+    cells: Cells, maps: Maps, values: Floats, here: Closest, edges: Matrix, last: int
 ) -> tuple[Matrix, Vector]:
     """Edges and an offset whose squared distance has a curved face's own second derivatives.
 
@@ -62,11 +62,19 @@ def _with_curvature(
         )
         row = v.scaled(v.apply(spans, v.apply(turned, here.offset)), -1.0 / _DIFFERENCE)
         bending = (row, v.ZERO) if k == 0 else (bending[0], row)
-    # Where the distance has no minimum along the face, more of the flat part gives it one.
-    weight = 1.0
+    # Where the distance has no minimum along the face, more of the flat part gives it one. If the
+    # last step ended on an edge, that part is added across the edge only, to keep the rate along it.
+    weight, flat = 0.0, (a, b)
+    if count == 2 and cells.faces.dimensions[last] == 1:
+        mix = v.apply(v.dual(spans, 2), v.load(cells.faces.spans[last], 3, 3))
+        edge = v.combine(mix, (a, b, v.ZERO))
+        if v.dot(edge, edge) + v.dot(mix, v.combine(mix, (bending[0], bending[1], v.ZERO))) > 0.0:
+            flat = v.cross(a, v.unit(edge)), v.cross(b, v.unit(edge))
     for _ in range(60):
-        aa, ab = weight * v.dot(a, a) + bending[0][0], weight * v.dot(a, b) + bending[0][1]
-        bb = weight * v.dot(b, b) + bending[1][1] - ab * ab / aa if count == 2 else 1.0
+        aa = v.dot(a, a) + bending[0][0] + weight * v.dot(flat[0], flat[0])
+        ab = v.dot(a, b) + bending[0][1] + weight * v.dot(flat[0], flat[1])
+        bb = v.dot(b, b) + bending[1][1] + weight * v.dot(flat[1], flat[1])
+        bb = bb - ab * ab / aa if count == 2 else 1.0
         if aa > 0.0 and bb > 0.0:
             p, q = (math.sqrt(aa), 0.0, 0.0), (ab / math.sqrt(aa), math.sqrt(bb), 0.0)
             first = v.dot(a, here.offset) / p[0]
@@ -80,7 +88,7 @@ def _with_curvature(
                 v.combine(along[1], images),
                 v.combine(along[2], images),
             ), offset
-        weight *= 2.0
+        weight = 2.0 * weight + 1.0
     return edges, here.offset
 
 
@@ -95,9 +103,9 @@ def _descend(cells: Cells, maps: Maps, values: Floats, X: Vector, face: int) -> 
         offset, edges = target_offset(frames, program, values), tangents(frames, program, values)
         model, start = edges, Closest(X, face, offset)
         if curved and iteration > 0 and v.largest(offset) > 1e-3:
-            model, rest = _with_curvature(cells, maps, values, start, edges)
+            model, rest = _with_curvature(cells, maps, values, start, edges, found)
             start = Closest(X, face, rest)
-        goal, found, _ = closest_affine(frames, cells.faces, model, start, np.inf)
+        goal, found, _ = closest_affine(frames, cells.faces, model, start)
         change = v.subtract(goal, X)
         size = v.norm(v.combine(change, edges))
         if not size > 2.0 * EPS or previous <= size < 1e-12 * (1.0 + v.largest(offset)) ** 0.5:

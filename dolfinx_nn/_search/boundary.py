@@ -16,7 +16,7 @@ from dolfinx_nn._search.ownership import normal
 from dolfinx_nn._search.shapes import Shapes, box_of, span_of
 from dolfinx_nn._search.splitting import build_tree
 from dolfinx_nn._search.tree import Stack, Tree, begin, new_stack, next_leaf
-from dolfinx_nn._space import Ints
+from dolfinx_nn._space import Floats, Ints
 
 _TOUCHING = 1e-6
 """Facets this close, relative to their coordinates, touch. It exceeds float32's rounding."""
@@ -24,91 +24,121 @@ _MOST_COMPARED = 128
 
 
 class Boundary(NamedTuple):
-    """The pieces on which the closest point to a point outside can lie.
-
-    Those are the facets without a neighbour; or, on a curve or surface, the cells themselves.
+    """The facets without a neighbour or, of a curve or surface, the cells; cut into simplices.
 
     Attributes:
-        tree: Over the pieces.
-        cells: The cell of each.
-        faces: Which of that cell's faces it is.
+        tree: Over these pieces, which are numbered in the order of its leaves.
+        shapes: The pieces.
+        rows: ``(npieces, 16)``: a vertex, two edges, the mean of its cell's nodes, how far the
+            cell's face may be from the piece, and whether the map onto the piece is affine.
+        labels: ``(npieces, 2)`` its cell, and its row of the next tables.
+        corners: For each piece of the reference cell: a vertex and two edges.
+        faces: Likewise: the face that holds the piece, each of its edges, and each of its vertices.
+        facets: Likewise: the facet that it belongs to.
+        exact: Whether all pieces are their faces exactly.
     """
 
     tree: Tree
-    cells: Ints
+    shapes: Shapes
+    rows: Floats
+    labels: Ints
+    corners: Floats
     faces: Ints
+    facets: Ints
+    exact: bool
 
 
-def _facets(cell: Cell, cells: Cells) -> tuple[Shapes, Ints, Ints]:
-    """The facets without a neighbour: as shapes, their cells, and their numbers in those."""
-    owners, facets = np.nonzero(all_neighbours(cells.frames) < 0)
-    width = cell.incidence.sum(axis=1).max()
-    columns = np.array([np.resize(np.flatnonzero(row), width) for row in cell.incidence])
-    x, nodes, _, bulge = cells.shapes
-    shapes = Shapes(
-        x,
-        nodes[owners[:, None], columns[facets]],
-        int(width),
-        bulge[owners] if len(bulge) else bulge,
-    )
-    return shapes, owners.copy(), facets.copy()
+VERTEX, EDGES, CENTRE, DEVIATION, AFFINE = 0, 3, 9, 12, 13
+"""Where a row holds those."""
+
+
+def _reference_pieces(cell: Cell, whole: bool) -> tuple[Ints, Ints, Ints]:
+    """The facet of each piece; its three vertices and its face's fourth, with repeats; its faces."""
+    groups = [np.arange(len(cell.vertices))] if whole else list(map(np.flatnonzero, cell.incidence))
+    facets, vertices = [], []
+    for facet, group in enumerate(groups):
+        for own in (group, group[::-1])[: 1 + (len(group) == 4)]:
+            facets.append(facet)
+            vertices.append(np.pad(own, (0, 4 - len(own)), "edge"))
+    masks = [mask for mask, _, _ in cell.faces]
+    holders = (1 << np.arange(len(cell.planes))) @ cell.incidence
+    parts = [0, 1, 2], [0, 1], [0, 2], [1, 2], [0], [1], [2]
+    faces = [
+        [masks.index(np.bitwise_and.reduce(holders[own[p]])) for p in parts] for own in vertices
+    ]
+    return np.array(facets), np.array(vertices), np.array(faces)
 
 
 def build_boundary(cell: Cell, cells: Cells) -> Boundary:
     """Collect the pieces, and sort them into a tree."""
-    if cell.tdim < cells.frames.gdim:
-        numbers = np.arange(len(cells.shapes.nodes))
-        return Boundary(build_tree(cells.shapes, 1, cell), numbers, np.zeros_like(numbers))
-    shapes, owners, facets = _facets(cell, cells)
-    faces = np.log2(cells.faces.borders[0]).astype(np.int64)
+    frames, (x, nodes, _, bulge) = cells.frames, cells.shapes
+    whole = frames.tdim < frames.gdim
+    facets, vertices, faces = _reference_pieces(cell, whole)
+    owners, kinds = np.nonzero((all_neighbours(frames)[:, facets] < 0) | whole)
+    own = nodes[owners[:, None], vertices[kinds]]
+    a, b, c, d = np.pad(x, ((0, 0), (0, 3 - frames.gdim)))[own.T]
+    rows, size = np.zeros((len(own), 16)), frames.tdim + whole
+    rows[:, VERTEX:CENTRE] = np.hstack([a, b - a, c - a])
+    rows[:, CENTRE : CENTRE + frames.gdim] = x[nodes[owners]].mean(axis=1)
+    rows[:, AFFINE], margins = True, np.empty((0, 0))
+    if not frames.affine:
+        normals = np.cross(b - a, c - a)
+        twist = np.abs((normals * (d - c)).sum(axis=1)) / (np.linalg.norm(normals, axis=1) + 1e-300)
+        margins = twist[:, None] + (bulge[owners] if len(bulge) else np.zeros(frames.gdim))
+        rows[:, DEVIATION] = np.linalg.norm(margins, axis=1)
+        simplex = (own[:, 2] == own[:, 3]) & (len(bulge) == 0)
+        rows[:, AFFINE] = (frames.bend[owners] == 0.0) | simplex
+    tree = build_tree(Shapes(x, own, size, margins), 1, CELLS["triangle"] if size == 3 else None)
+    order, labels = tree.order, np.column_stack([owners, kinds])
+    corners = np.pad(cell.vertices, ((0, 0), (0, 3 - cell.tdim)))[vertices[:, :3]]
+    corners[:, 1:] -= corners[:, :1]
     return Boundary(
-        build_tree(shapes, 1, CELLS["triangle"] if cell.tdim == 3 else None), owners, faces[facets]
+        tree._replace(order=np.arange(len(order), dtype=np.int32)),
+        Shapes(x, own[order], size, margins[order] if len(margins) else margins),
+        rows[order],
+        labels[order],
+        corners.reshape(-1, 9),
+        faces,
+        facets,
+        bool(rows[:, AFFINE].all()),
     )
 
 
-def find_contacts(cell: Cell, cells: Cells, boundary: Boundary) -> Ints:
+def find_contacts(cells: Cells, boundary: Boundary | None) -> Ints:
     """For each cell: whether a cell that no chain of facets joins to it there may touch it.
 
-    That happens at a slit, at hanging nodes, and where two corners meet. A doubt counts as contact.
+    That happens at a slit, at hanging nodes, and where two corners meet. A doubt counts as contact,
+    as does all the edge of a surface, for which ``boundary`` is None.
     """
-    shapes, owners, facets = _facets(cell, cells)
-    contacts = np.zeros(len(cells.shapes.nodes), np.uint8)
-    if cell.tdim < cells.frames.gdim:
-        contacts[owners] = 1
-    else:
-        _mark_contacts(cells.frames, shapes, boundary, facets, contacts, new_stack())
-    if cells.maps:
+    contacts = (all_neighbours(cells.frames) < 0).any(axis=1)
+    if boundary:
         # A strongly bent cell's frame says little about the way its facets face.
-        contacts[owners[cells.maps.spacing[owners] > 0.0]] = 1
+        contacts &= cells.maps.spacing > 0.0 if cells.maps else False
+        _mark_contacts(cells.frames, boundary, contacts, new_stack())
     return contacts
 
 
 @inline
-def _inward(frames: Frames, cell: int, facet: int) -> Vector:
-    return v.unit(v.combine(normal(frames, facet), in_frame(frames, cell, v.ZERO)[1]))
+def _inward(frames: Frames, boundary: Boundary, piece: int) -> Vector:
+    K = in_frame(frames, boundary.labels[piece, 0], v.ZERO)[1]
+    return v.unit(v.combine(normal(frames, boundary.facets[boundary.labels[piece, 1]]), K))
 
 
 @jit
-def _mark_contacts(
-    frames: Frames, shapes: Shapes, boundary: Boundary, facets: Ints, contacts: Ints, stack: Stack
-) -> None:
+def _mark_contacts(frames: Frames, boundary: Boundary, contacts: Ints, stack: Stack) -> None:
     """Where two parts of a mesh touch from outside, some of their facets face each other."""
-    for piece in range(len(facets)):
-        cell, (low, high) = boundary.cells[piece], box_of(shapes, piece)
+    for piece in range(len(boundary.rows)):
+        cell, (low, high) = boundary.labels[piece, 0], box_of(boundary.shapes, piece)
         centre, radius = v.scaled(v.add(low, high), 0.5), 0.5 * v.norm(v.subtract(high, low))
-        inward = _inward(frames, cell, facets[piece])
-        least, most = span_of(shapes, piece, inward, True)
+        inward = _inward(frames, boundary, piece)
+        least, most = span_of(boundary.shapes, piece, inward, True)
         gap = _TOUCHING * (v.largest(centre) + radius)
         top, compared = begin(boundary.tree, stack, centre, _TOUCHING), 0
         while top > 0 and not contacts[cell]:
             start, stop, top = next_leaf(boundary.tree, stack, top, centre, radius + gap, _TOUCHING)
-            for other in boundary.tree.order[start:stop]:
+            for other in range(start, stop):
                 compared += 1
-                facing = (
-                    v.dot(inward, _inward(frames, boundary.cells[other], facets[other])) < -1e-9
-                )
-                near, far = span_of(shapes, other, inward, True)
-                if compared > _MOST_COMPARED or (
-                    facing and near <= most + gap and far >= least - gap
-                ):
-                    contacts[cell] = 1
+                facing = v.dot(inward, _inward(frames, boundary, other)) < -1e-9
+                near, far = span_of(boundary.shapes, other, inward, True)
+                touching = facing and near <= most + gap and far >= least - gap
+                contacts[cell] |= touching or compared > _MOST_COMPARED

@@ -56,8 +56,7 @@ class Outlines:
         while count > pairs.shape[1]:
             pairs = np.empty((2, count), np.int64)
             scratch = np.full(self._nparts, -1), new_stack()
-            # The boxes' own rounding adds to that of the points.
-            count = _pair(self._boxes, x, 2.0 * rounding, float(reach), pairs, *scratch)
+            count = _pair(self._boxes, x, rounding, float(reach), pairs, *scratch)
         points, parts = pairs[:, :count]
         order = np.argsort(parts.astype(np.min_scalar_type(self._nparts)), kind="stable")
         return points[order], parts[order]

@@ -13,7 +13,7 @@ from dolfinx_nn._search.cells import Faces
 from dolfinx_nn._search.frames import Frames
 from dolfinx_nn._search.ownership import margin
 
-_GRAZING = 1e-9
+GRAZING = 1e-9
 """A projection that misses a face by less than this still takes its derivatives from that face."""
 
 
@@ -22,7 +22,7 @@ class Closest(NamedTuple):
 
     Attributes:
         X: Its reference coordinates.
-        face: The face inside which it lies, or -1 if there is none within reach.
+        face: The face inside which it lies, or -1 if the search failed.
         offset: The given point, minus the closest one.
     """
 
@@ -32,7 +32,7 @@ class Closest(NamedTuple):
 
 
 @inline
-def _plane_dual(a: Vector, b: Vector) -> Matrix:
+def plane_dual(a: Vector, b: Vector) -> Matrix:
     """Rows that measure a vector along two edges."""
     normal = v.cross(a, b)
     normal = v.scaled(normal, 1.0 / v.largest(normal))
@@ -55,7 +55,7 @@ def _project(faces: Faces, face: int, edges: Matrix, X: Vector, offset: Vector) 
             v.add(here, v.scaled(spans[0], along)), face, v.subtract(rest, v.scaled(a, along))
         )
     images = a, v.combine(spans[1], edges), v.combine(spans[2], edges)
-    K = _plane_dual(a, images[1]) if dimension == 2 else v.dual(images, 3)
+    K = plane_dual(a, images[1]) if dimension == 2 else v.dual(images, 3)
     # In a thin cell, the first pass errs along the long edges by far more than rounding.
     for _ in range(2):
         amounts = v.apply(K, rest)
@@ -65,9 +65,7 @@ def _project(faces: Faces, face: int, edges: Matrix, X: Vector, offset: Vector) 
 
 
 @inline
-def closest_affine(
-    frames: Frames, faces: Faces, edges: Matrix, start: Closest, reach: float
-) -> Closest:
+def closest_affine(frames: Frames, faces: Faces, edges: Matrix, start: Closest) -> Closest:
     """Project onto a face, and if that misses it, onto the borders in between.
 
     Args:
@@ -75,7 +73,6 @@ def closest_affine(
         faces: Its faces.
         edges: The images of the reference axes.
         start: Any reference point, the face to search, and the given point's offset from there.
-        reach: Faces that are farther than this need not be searched.
     """
     best, grazed = Closest(start.X, -1, v.scaled(v.ONES, np.inf)), -1
     pending, face = 1 << start.face, start.face
@@ -83,26 +80,25 @@ def closest_affine(
         while not pending >> face & 1:
             face += 1
         here = _project(faces, face, edges, start.X, start.offset)
-        if v.dot(here.offset, here.offset) <= reach * reach:
-            missed, least = 0, 0.0
-            for facet in range(frames.nfacets):
-                inside, border = (
-                    margin(frames, facet, here.X),
-                    faces.borders[unsigned(face), unsigned(facet)],
-                )
-                missed |= border * (inside < -4.0 * EPS)
-                least = min(least, inside)
-            pending |= missed
-            if grazed < 0 and least > -_GRAZING and faces.dimensions[face] < frames.gdim:
-                grazed = face
-            if missed == 0:
-                # The difference of two squared distances, without their cancellation.
-                apart = v.combine(v.subtract(here.X, best.X), edges)
-                if best.face < 0 or v.dot(apart, v.add(here.offset, best.offset)) > 0.0:
-                    best = here
+        missed, least = 0, 0.0
+        for facet in range(frames.nfacets):
+            inside, border = (
+                margin(frames, facet, here.X),
+                faces.borders[unsigned(face), unsigned(facet)],
+            )
+            missed |= border * (inside < -4.0 * EPS)
+            least = min(least, inside)
+        pending |= missed
+        if grazed < 0 and least > -GRAZING and faces.dimensions[face] < frames.gdim:
+            grazed = face
+        if missed == 0 and v.dot(here.X, here.X) < np.inf:
+            # The difference of two squared distances, without their cancellation.
+            apart = v.combine(v.subtract(here.X, best.X), edges)
+            if best.face < 0 or v.dot(apart, v.add(here.offset, best.offset)) > 0.0:
+                best = here
         face += 1
     if 0 <= grazed < best.face:
         beside = _project(faces, grazed, edges, start.X, start.offset).X
-        if v.largest(v.subtract(beside, best.X)) < 4.0 * _GRAZING:
+        if v.largest(v.subtract(beside, best.X)) < 4.0 * GRAZING:
             return Closest(best.X, grazed, best.offset)
     return best

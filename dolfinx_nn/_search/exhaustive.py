@@ -25,7 +25,7 @@ from dolfinx_nn._search.ownership import (
     normal,
     worst_facet,
 )
-from dolfinx_nn._search.shapes import Shapes, box_of, node_of, span_of
+from dolfinx_nn._search.shapes import box_of, node_of, span_of
 from dolfinx_nn._search.tables import INSIDE, NEAR, ON_WALL, OUTSIDE, Query
 from dolfinx_nn._search.tree import Stack, Tree, begin, next_leaf
 from dolfinx_nn._space import Floats, Ints
@@ -43,11 +43,8 @@ class Answer(NamedTuple):
 
 
 @inline
-def preference(shapes: Shapes, cell: int, x: Vector) -> float:
-    """A geometric tie-breaker for equal claims, as along a straight boundary."""
-    inward = v.ZERO
-    for node in range(shapes.nodes.shape[1]):
-        inward = v.add(inward, v.subtract(node_of(shapes, cell, node), x))
+def preference(inward: Vector) -> float:
+    """A geometric tie-breaker for equal claims, from the way to the mean of a cell's nodes."""
     return 1e-9 * v.dot(inward, DIRECTION) / (v.norm(inward) + 1e-300)
 
 
@@ -77,7 +74,7 @@ def _ask_closely(
         strength = claim(frames, X, K, sizes) if converged else -np.inf
     else:
         edges = vertex_edges(cells.shapes.x, cells.shapes.nodes[cell], cells.faces.axes)
-        closest = closest_affine(frames, cells.faces, edges, Closest(v.ZERO, 0, r), np.inf)
+        closest = closest_affine(frames, cells.faces, edges, Closest(v.ZERO, 0, r))
         strength = claim(frames, X, K, v.add(v.magnitudes(r), v.magnitudes(x)))
     if not v.norm(closest.offset) <= allowed:
         return Answer(cell, -np.inf, X)
@@ -101,7 +98,10 @@ def _ask(cells: Cells, values: Floats, cell: int, x: Vector, rounding: float) ->
                 return answer
     if answer.strength < HELD:
         answer = _ask_closely(cells, cells.maps, values, cell, x, rounding)
-    return Answer(cell, answer.strength + preference(cells.shapes, cell, x), answer.X)
+    inward = v.ZERO
+    for node in range(cells.shapes.nodes.shape[1]):
+        inward = v.add(inward, v.subtract(node_of(cells.shapes, cell, node), x))
+    return Answer(cell, answer.strength + preference(inward), answer.X)
 
 
 @inline

@@ -7,6 +7,7 @@ Only this module knows the layout.
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +32,8 @@ class Frames(NamedTuple):
         rows: ``(ncells, 2 * 2**gdim)``.
         links: The same memory, as int32.
         bend: As in :class:`Geometry`.
+        twists: ``(ncells, 4)``, for flat quadrilaterals of degree 1; else empty. With ``X`` about
+            the centre, a frame's coordinates are ``X + twists[:2] * X[0] * X[1] + twists[2:]``.
         planes: ``(nfacets, 4)``. The reference cell is where ``planes @ (1, *X) >= 0``.
         gdim: Number of coordinates.
         tdim: Dimension of the cells.
@@ -42,6 +45,7 @@ class Frames(NamedTuple):
     rows: Floats
     links: Ints
     bend: Floats
+    twists: Floats
     planes: Floats
     gdim: int
     tdim: int
@@ -76,7 +80,16 @@ def specialised(frames: Frames, known: Constants) -> Frames:
     gdim, tdim, nfacets = len(known.gdim), len(known.tdim), len(known.nfacets)
     affine, apex = len(known.affine_simplices) > 0 or frames.affine, nfacets == 5 and frames.apex
     return Frames(
-        frames.rows, frames.links, frames.bend, frames.planes, gdim, tdim, nfacets, affine, apex
+        frames.rows,
+        frames.links,
+        frames.bend,
+        frames.twists,
+        frames.planes,
+        gdim,
+        tdim,
+        nfacets,
+        affine,
+        apex,
     )
 
 
@@ -91,7 +104,34 @@ def build_frames(geometry: Geometry, neighbours: Ints) -> Frames:
         rows[part, gdim * (gdim + 1) :].view(np.int32)[:, :nfacets] = neighbours[part]
     planes = np.pad(cell.planes, ((0, 0), (0, 3 - cell.tdim)))
     sizes = gdim, cell.tdim, nfacets, geometry.kind.affine, geometry.kind.cell == "pyramid"
-    return Frames(rows, rows.view(np.int32), geometry.bend, planes, *sizes)
+    return Frames(rows, rows.view(np.int32), geometry.bend, _twists(geometry), planes, *sizes)
+
+
+def _twists(geometry: Geometry) -> Floats:
+    if geometry.kind != ("quadrilateral", 2, 1, False):
+        return np.empty((0, 0))
+    a, b, c, d = geometry.mesh.x.take(geometry.mesh.nodes.T, axis=0) - geometry.origins
+    K, twists = geometry.inverse_jacobians, aligned_zeros(len(a), 4)
+    for column, r in ((0, (d - c) - (b - a)), (2, 0.25 * (a + b + c + d))):
+        twists[:, column : column + 2] = K[:, ::2] * r[:, :1] + K[:, 1::2] * r[:, 1:]
+    return twists
+
+
+@inline
+def is_bilinear(frames: Frames) -> bool:
+    """Whether the cells have ``twists``."""
+    return frames.gdim == 2 and frames.nfacets == 4 and len(frames.twists) > 0
+
+
+@inline
+def untwisted(frames: Frames, cell: int, Y: Vector) -> Vector:
+    """Exact reference coordinates from those in a frame, by a quadratic equation; or NaN."""
+    row = frames.twists[unsigned(cell)]
+    p, q, a, b = Y[0] - row[2], Y[1] - row[3], row[0], row[1]
+    linear, both = 1.0 + v.product(a, q) + v.product(b, p), v.product(p, q)
+    root = math.sqrt(v.product(linear, linear) - v.product(4.0 * a * b, both))
+    twist = 2.0 * both / (linear + root)
+    return 0.5 + (p - v.product(a, twist)), 0.5 + (q - v.product(b, twist)), 0.0
 
 
 def all_neighbours(frames: Frames) -> Ints:
@@ -144,5 +184,7 @@ def prefetch_frame(frames: Frames, cell: int) -> None:
     prefetch(frames.rows, cell * (2 << frames.gdim))
     if frames.gdim == 3:
         prefetch(frames.rows, cell * 16 + 8)
-    if not frames.affine:
+    if is_bilinear(frames):
+        prefetch(frames.twists, 4 * cell)
+    elif not frames.affine:
         prefetch(frames.bend, cell)

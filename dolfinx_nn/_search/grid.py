@@ -95,8 +95,11 @@ def describe_bin(grid: Floats, number: int) -> tuple[Vector, Vector, Vector]:
     return (i, j, k), v.add(v.load(grid, CORNER, 3), shift), (a, b, c)
 
 
-def build_grids(cells: Shapes) -> tuple[Grids, Ints]:
-    """The grids, whose seeds only point to nested ones; and a cell centred in each bin, or -1."""
+def build_grids(cells: Shapes, upward: int | None) -> tuple[Grids, Ints]:
+    """The grids, whose seeds only point to nested ones; and a cell centred in each bin, or -1.
+
+    No grid is divided along the axis ``upward``.
+    """
     centres, gdim = centres_of(cells), cells.x.shape[1]
     members, owners = np.arange(len(centres), dtype=np.int32), np.zeros(len(centres), np.int32)
     bounds = np.array([[np.inf] * 3 + [-np.inf] * 3])
@@ -104,6 +107,8 @@ def build_grids(cells: Shapes) -> tuple[Grids, Ints]:
     while len(members):
         extents = np.zeros((len(bounds), 4))
         _measure(cells, centres, members, owners, ngrids == 0, bounds, extents)
+        if upward is not None:
+            extents[:, 1 + upward] = 0.0
         grids = _lay_out(bounds, extents, gdim, min(_FEWEST_BINS, 256 * len(centres)))
         size = int(grids[-1, FIRST] + grids[-1, COUNTS:FIRST].prod())
         counts, centred = np.zeros(size, np.int32), np.full(size, -1, np.int32)

@@ -61,7 +61,7 @@ class Index:
         self.shapes = Shapes(mesh.x, mesh.nodes, len(cell.vertices), geometry.bulge)
         if hints:
             hints.check(mesh.ncells)
-        self.hints = hints or seeded_grids(self.frames, self.constants, self.shapes)
+        self.hints = hints or seeded_grids(geometry, self.frames, self.shapes)
 
     @cached_property
     def cells(self) -> Cells:
@@ -81,12 +81,13 @@ class Index:
     @cached_property
     def contacts(self) -> Ints:
         """The cells at which the boundary may touch itself."""
-        return find_contacts(self.cell, self.cells, self.boundary)
+        solid = self.frames.tdim == self.frames.gdim
+        return find_contacts(self.cells, self.boundary if solid else None)
 
     def limits(self, reach: float, box: Floats | None = None) -> Limits:
         """The limits of the search for closest points."""
         a, b, c, d, e, f = (self.boundary.tree.boxes[0] if box is None else box).tolist()
-        return float(reach), (a, b, c), (d, e, f)
+        return Limits(float(reach), (a, b, c), (d, e, f))
 
 
 def build_index(geometry: Geometry, hints: Hints | None = None) -> Index:
@@ -148,16 +149,21 @@ def locate(
         if stop - start < n:
             rows = slice(start, stop)
             query = Query(x[rows], rounding, *found.select(rows), ranks[rows])
-        if _walk(index, index.hints, query, n) == 0:
+        if (left := _walk(index, index.hints, query, n)) == 0:
             return
         if quick:
             query.states[query.states != INSIDE] = OUTSIDE
-        elif not _settle(index, query, n):
-            return
-        elif reach:
-            scratch = np.empty(table_height(index.cells)), new_stack()
-            settle_far(index.cells, index.boundary, index.limits(reach, box), query, *scratch)
-        unsettled.append(start)
+        elif 16 * left > stop - start:
+            _settle(index, query, n, reach, box)
+        else:
+            # Each stage would scan all points for the few that are left.
+            few = np.flatnonzero(query.states != INSIDE)
+            own = Query(query.points[few], rounding, *(a[few] if len(a) else a for a in query[2:]))
+            _settle(index, own, n, reach, box)
+            for whole, part in zip(query[2:], own[2:]):
+                whole[few[: len(part)]] = part
+        if quick or query.states.any():
+            unsettled.append(start)
 
     in_chunks(work, n, _GRAIN // 2 if reach else _GRAIN)
     if scores is not None and not exact:
@@ -175,8 +181,8 @@ def _walk(index: Index, grids: Grids, query: Query, total: int) -> int:
     return invert(index.frames, index.constants, maps, code, query, *scratch)
 
 
-def _settle(index: Index, query: Query, total: int) -> bool:
-    """Stages 2 to 4. It returns whether any point is outside."""
+def _settle(index: Index, query: Query, total: int, reach: float, box: Floats | None) -> None:
+    """Stages 2 to 5."""
     states, values, stack = query.states, np.empty(table_height(index.cells)), new_stack()
     if OUTSIDE in states and descend(index.tree, query, np.empty(BLOCK, np.uint32)):
         _walk(index, NO_GRIDS, query, total)
@@ -184,4 +190,5 @@ def _settle(index: Index, query: Query, total: int) -> bool:
         settle_near(index.cells, index.contacts, query, values, stack.nodes)
     if OUTSIDE in states:
         settle_outside(index.cells, index.tree, query, values, stack)
-    return OUTSIDE in states
+    if reach and OUTSIDE in states:
+        settle_far(index.cells, index.boundary, index.limits(reach, box), query, values, stack)

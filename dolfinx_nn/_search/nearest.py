@@ -1,56 +1,112 @@
-"""The closest point of the mesh to a point outside it."""
+"""The closest point of the mesh to a point outside it.
+
+Far away, the distances to different places round to the same number. So places are ranked by their
+excess: how much farther they are, in squares, than the anchor, the closest point of the mesh's box.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from dolfinx_nn._geometry.approximation import vertex_edges
 from dolfinx_nn._jit import vectors as v
-from dolfinx_nn._jit.compile import expanded, inline, jit
+from dolfinx_nn._jit.compile import expanded, inline, jit, unsigned
 from dolfinx_nn._jit.vectors import EPS, Vector
 from dolfinx_nn._search.bent import closest_bent, linearise, load_target
-from dolfinx_nn._search.boundary import Boundary
+from dolfinx_nn._search.boundary import AFFINE, CENTRE, DEVIATION, EDGES, VERTEX, Boundary
 from dolfinx_nn._search.cells import Cells, Maps
-from dolfinx_nn._search.closest import Closest, closest_affine
+from dolfinx_nn._search.closest import GRAZING, plane_dual
 from dolfinx_nn._search.exhaustive import preference
-from dolfinx_nn._search.frames import bend_of, origin
 from dolfinx_nn._search.newton import target_offset
 from dolfinx_nn._search.ownership import below_apex
 from dolfinx_nn._search.tables import OUTSIDE, Query
 from dolfinx_nn._search.tree import Stack, begin, next_leaf
 from dolfinx_nn._space import Floats
 
-Limits = tuple[float, Vector, Vector]
-"""How far to look, and the corners of a box around the whole mesh, on all ranks."""
 _NOISE = 16.0 * EPS
 
 
+class Limits(NamedTuple):
+    """How far to look, and the corners of a box around the whole mesh, on all ranks."""
+
+    reach: float
+    low: Vector
+    high: Vector
+
+
+class _Place(NamedTuple):
+    """The closest point of a piece: where it is in its cell, and its offset to the anchor."""
+
+    X: Vector
+    face: int
+    dimension: int
+    apart: Vector
+
+
 @inline
-def _closest_on(
+def _along(edge: Vector, r: Vector) -> tuple[float, bool]:
+    """How far along an edge its closest point is, and whether that is the projection."""
+    u = v.dot(edge, r) / v.dot(edge, edge)
+    return min(u, 1.0) if u > 0.0 else 0.0, -GRAZING < u < 1.0 + GRAZING
+
+
+@inline
+def _on_simplex(a: Vector, b: Vector, r: Vector, count: int) -> tuple[float, float, int]:
+    """The closest point ``s * a + t * b`` to ``r``, and its column of ``Boundary.faces``."""
+    if count < 3:
+        s, between = _along(a, r)
+        return s, 0.0, 1 if between else 4 + (s > 0.5)
+    K = plane_dual(a, b)
+    s, t = v.dot(K[0], r), v.dot(K[1], r)
+    if min(s, t, 1.0 - s - t) > -1e-3:
+        # In a thin triangle, the first pass errs along the long edges by far more than rounding.
+        rest = v.subtract(r, v.add(v.scaled(a, s), v.scaled(b, t)))
+        s, t = s + v.dot(K[0], rest), t + v.dot(K[1], rest)
+    least = min(s, t, 1.0 - s - t)
+    if least >= 0.0:
+        return s, t, 0
+    first, second, third = _along(a, r), _along(b, r), _along(v.subtract(b, a), v.subtract(r, a))
+    off = least < -GRAZING
+    if (t < 0.0) & first[1]:
+        return first[0], 0.0, 1 * off
+    if (s < 0.0) & second[1]:
+        return 0.0, second[0], 2 * off
+    if (1.0 - s - t < 0.0) & third[1]:
+        return 1.0 - third[0], third[0], 3 * off
+    if (first[0] > 0.5) & (third[0] < 0.5):
+        return 1.0, 0.0, 5 * off
+    return (0.0, 1.0, 6 * off) if (second[0] > 0.5) & (third[0] >= 0.5) else (0.0, 0.0, 4 * off)
+
+
+@inline
+def _on_piece(boundary: Boundary, piece: int, x: Vector, anchor: Vector) -> _Place:
+    """The closest point of a flat piece."""
+    row, kind = boundary.rows[unsigned(piece)], unsigned(boundary.labels[unsigned(piece), 1])
+    vertex, a, b = v.load(row, VERTEX, 3), v.load(row, EDGES, 3), v.load(row, EDGES + 3, 3)
+    s, t, part = _on_simplex(a, b, v.subtract(x, vertex), boundary.shapes.nvertices)
+    apart = v.subtract(v.subtract(anchor, vertex), v.add(v.scaled(a, s), v.scaled(b, t)))
+    X = v.combine((1.0, s, t), v.load_matrix(boundary.corners[kind], 0, 3, 3))
+    return _Place(X, boundary.faces[kind, unsigned(part)], 2 - (part + 2) // 3, apart)
+
+
+@inline
+def _on_face(
     cells: Cells,
     maps: Maps | None,
     values: Floats,
-    piece: tuple[int, int],
+    face: tuple[int, int],
     x: Vector,
     anchor: Vector,
-    reach: float,
-) -> tuple[Closest, Vector, float]:
-    """The closest point of a cell's face, the anchor's offset from it, and the cell's size."""
-    frames, (cell, face) = cells.frames, piece
-    if maps is not None and bend_of(frames, cell) > 0.0:
-        closest, size = closest_bent(cells, maps, values, cell, face, x), 1.0 / maps.rows[cell, 0]
-        load_target(cells, maps, values, cell, anchor)
-        linearise(maps.program, values, closest.X, frames.tdim)
-        return closest, v.scaled(target_offset(frames, maps.program, values), size), size
-    edges = vertex_edges(cells.shapes.x, cells.shapes.nodes[cell], cells.faces.axes)
-    start = Closest(v.ZERO, face, v.subtract(x, origin(frames, cell)))
-    size = v.largest(v.combine(v.ONES, v.absolute(edges)))
-    closest = closest_affine(frames, cells.faces, edges, start, reach + _NOISE * (reach + size))
-    return (
-        closest,
-        v.subtract(v.subtract(anchor, origin(frames, cell)), v.combine(closest.X, edges)),
-        size,
-    )
+) -> _Place:
+    """The closest point of a face of a bent cell, given by the cell and the face."""
+    if maps is None:
+        return _Place(v.ZERO, -1, 0, v.ZERO)
+    closest = closest_bent(cells, maps, values, face[0], face[1], x)
+    load_target(cells, maps, values, face[0], anchor)
+    linearise(maps.program, values, closest.X, cells.frames.tdim)
+    apart = v.scaled(target_offset(cells.frames, maps.program, values), 1.0 / maps.rows[face[0], 0])
+    return _Place(closest.X, closest.face, cells.faces.dimensions[closest.face], apart)
 
 
 @expanded
@@ -63,44 +119,56 @@ def move_to_closest(
     values: Floats,
     stack: Stack,
 ) -> None:
-    """Give one point the closest point of the mesh, if that is within reach.
-
-    Far away, the distances to different places round to the same number. So candidates are ranked
-    by their excess: how much farther they are, in squares, than the closest point of the box.
-    """
-    x, dimensions = v.load(query.points[p], 0, cells.frames.gdim), cells.faces.dimensions
-    reach, anchor = limits[0], v.lower(v.upper(x, limits[1]), limits[2])
-    beyond = v.scaled(v.subtract(x, anchor), 2.0)
-    best, owner, least, noise = Closest(v.ZERO, -1, v.ZERO), -1, np.inf, 0.0
-    top = begin(boundary.tree, stack, x, _NOISE)
-    while top > 0:
-        start, stop, top = next_leaf(boundary.tree, stack, top, x, reach, _NOISE)
-        for piece in boundary.tree.order[start:stop]:
-            cell, face = boundary.cells[piece], boundary.faces[piece]
-            here, apart, size = _closest_on(
-                cells, cells.maps, values, (cell, face), x, anchor, reach
-            )
-            distance = v.norm(here.offset)
-            if here.face < 0 or not distance <= limits[0]:
+    """Give one point the closest point of the mesh, if that is within reach."""
+    x, tree, rows = v.load(query.points[p], 0, cells.frames.gdim), boundary.tree, boundary.rows
+    reach, anchor = limits.reach, v.lower(v.upper(x, limits.low), limits.high)
+    beyond = v.subtract(x, anchor)
+    slack = (
+        4.0
+        * _NOISE
+        * (
+            v.largest(x)
+            + v.largest(v.load(tree.boxes[0], 0, 3))
+            + v.largest(v.load(tree.boxes[0], 3, 3))
+        )
+    )
+    best, winner, least, noise = _Place(v.ZERO, -1, 0, v.ZERO), -1, np.inf, 0.0
+    # Bent faces are costly. So a first pass shortens the reach by their flat pieces alone.
+    for careful in range(boundary.exact, 2):
+        top = begin(tree, stack, x, 0.0)
+        while top > 0:
+            start, stop, top = next_leaf(tree, stack, top, x, reach + slack, 0.0)
+            if start == stop:
+                break
+            here, row = _on_piece(boundary, start, x, anchor), rows[unsigned(start)]
+            distance = v.norm(v.add(beyond, here.apart))
+            reach = min(reach, distance + row[DEVIATION])
+            if not (careful and distance - row[DEVIATION] <= reach + slack):
                 continue
-            excess = v.dot(apart, v.add(beyond, apart))
-            blur = _NOISE * (abs(excess) + size * distance)
-            better = excess < least
+            if not row[AFFINE]:
+                cell, kind = boundary.labels[start, 0], boundary.labels[start, 1]
+                here = _on_face(
+                    cells, cells.maps, values, (cell, boundary.faces[kind, 0]), x, anchor
+                )
+                distance = v.norm(v.add(beyond, here.apart))
+            if here.face < 0 or not distance <= limits.reach:
+                continue
+            excess = v.dot(here.apart, v.add(v.add(beyond, beyond), here.apart))
+            size = max(v.largest(v.load(row, EDGES, 3)), v.largest(v.load(row, EDGES + 3, 3)))
+            blur, better = _NOISE * (abs(excess) + 2.0 * size * distance), excess < least
             if abs(excess - least) <= max(blur, noise):
                 # The inside of a face is a true minimum, while its border may only come close.
-                higher = dimensions[here.face] - dimensions[best.face]
-                better = (
-                    higher > 0
-                    if higher
-                    else preference(cells.shapes, cell, x) > preference(cells.shapes, owner, x)
-                )
+                better = here.dimension > best.dimension
+                if here.dimension == best.dimension:
+                    ours, theirs = v.load(row, CENTRE, 3), v.load(rows[winner], CENTRE, 3)
+                    better = preference(v.subtract(ours, x)) > preference(v.subtract(theirs, x))
             if better:
-                best, owner, least, noise, reach = here, cell, excess, blur, min(reach, distance)
-    if owner >= 0:
-        query.cells[p], query.states[p] = owner, 1 + best.face
+                best, winner, least, noise, reach = here, start, excess, blur, min(reach, distance)
+    if winner >= 0:
+        query.cells[p], query.states[p] = boundary.labels[winner, 0], 1 + best.face
         v.store(query.X[p], 0, cells.frames.tdim, below_apex(cells.frames, best.X))
         if len(query.scores):
-            query.scores[p] = -least - noise * (cells.frames.gdim - 1 - dimensions[best.face])
+            query.scores[p] = -least - noise * (2 - best.dimension)
 
 
 @jit

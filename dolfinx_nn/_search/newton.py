@@ -9,15 +9,18 @@ from dolfinx_nn._jit.tiles import load_lanes
 from dolfinx_nn._jit.unrolled import execute
 from dolfinx_nn._jit.vectors import EPS, Matrix, Vector
 from dolfinx_nn._search.cells import Maps
-from dolfinx_nn._search.frames import Constants, Frames, in_frame, neighbour, specialised
-from dolfinx_nn._search.ownership import CLEAR, below_apex, worst_after_nudge, worst_facet
+from dolfinx_nn._search.frames import Constants, Frames, bend_of, in_frame, neighbour, specialised
+from dolfinx_nn._search.ownership import CLEAR, below_apex, normal, worst_after_nudge, worst_facet
 from dolfinx_nn._search.tables import INSIDE, OUTSIDE, UNSURE, Query
 from dolfinx_nn._search.walk import LONG, stopped, walk_point
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._symbolic.interpreter import Program
 
 ITERATIONS = 10
-CROSSINGS = 32
+CROSSINGS = 16
+LONGEST = 1.0
+"""The squared length of the longest step that is taken."""
+_SLIDES = 4
 
 
 @inline
@@ -79,15 +82,41 @@ def sensitivity(
     return K, v.add(sizes, v.scaled(v.magnitudes(x), values[1 + tdim + gdim]))
 
 
-@device
-def _jump(frames: Frames, cell: int, X: Vector, x: Vector) -> tuple[int, Vector]:
-    """The cell in which to go on from far beyond another, and a start in it.
-
-    Thin layers bend alike. So the place of ``X`` in this cell's frame lies in the right one's.
-    """
+@inline
+def _straightened(frames: Frames, cell: int, X: Vector, offset: Vector, x: Vector) -> Vector:
+    """Where ``x``, at an offset from the image of ``X``, would be if the cell were its frame."""
     here, K, _ = in_frame(frames, cell, x)
-    place = v.add(x, v.combine(v.subtract(X, here), v.dual(K, frames.gdim)))
-    return walk_point(frames, place, cell, LONG, 1.0)[1:]
+    return v.add(v.add(x, offset), v.combine(v.subtract(X, here), v.dual(K, frames.gdim)))
+
+
+@device
+def _jump(
+    frames: Frames, cell: int, X: Vector, offset: Vector, x: Vector
+) -> tuple[int, int, Vector]:
+    """Go on from a reference point that is far from the solution.
+
+    A thin, curved cell bends by many times its thickness, and its map is of no use that far away.
+    But the layers of such cells bend alike, so the straightened point lies in the right frame.
+    """
+    place = _straightened(frames, cell, X, offset, x) if worst_facet(frames, X)[0] > -3.0 else x
+    _, target, start = walk_point(frames, place, cell, LONG, 1.0)
+    for _ in range(_SLIDES):
+        least, facet = worst_facet(frames, start)
+        if least > -0.5:
+            break
+        # A wall is in the way: slide along it, to the place's projection.
+        inward = v.combine(normal(frames, facet), in_frame(frames, target, place)[1])
+        foot, before = v.subtract(place, v.scaled(inward, least / v.dot(inward, inward))), target
+        _, target, start = walk_point(frames, foot, target, LONG, 1.0)
+        if target == before:
+            break
+        _, ahead, there = walk_point(frames, place, target, LONG, 1.0)
+        if ahead != target or worst_facet(frames, there)[0] > -0.5:
+            target, start = ahead, there
+        elif worst_facet(frames, start)[0] <= -0.5:
+            start = there
+    stuck = target == cell and not v.largest(v.subtract(start, X)) > 0.01
+    return OUTSIDE if stuck else UNSURE, target, start
 
 
 @inline
@@ -106,16 +135,18 @@ def judge(
         above = v.subtract(target_offset(frames, program, values), along)
         allowed = rounding * v.largest(x) * values[1 + frames.tdim + frames.gdim]
         converged &= v.dot(above, above) <= allowed * allowed
-    if least > 0.0:
-        return INSIDE if converged else OUTSIDE, cell, below_apex(frames, X)
-    ahead = neighbour(frames, cell, facet)
-    if least < -1.0 and converged:
-        target, start = _jump(frames, cell, X, x)
-        if target != cell:
-            return UNSURE, target, start
+    if least > 0.0 and converged:
+        return INSIDE, cell, below_apex(frames, X)
+    ahead, place = neighbour(frames, cell, facet) if least <= 0.0 else -1, x
+    if bend_of(frames, cell) > 0.25:
+        scale = values[1 + frames.tdim + frames.gdim]
+        offset = v.scaled(target_offset(frames, program, values), 1.0 / scale)
+        if not converged:
+            return _jump(frames, cell, v.load(values, 1, frames.tdim), offset, x)
+        place = _straightened(frames, cell, X, offset, x)
     if ahead < 0:
         return stopped(least, ties) if converged else OUTSIDE, cell, below_apex(frames, X)
-    return UNSURE, ahead, below_apex(frames, in_frame(frames, ahead, x)[0])
+    return UNSURE, ahead, below_apex(frames, in_frame(frames, ahead, place)[0])
 
 
 @expanded
@@ -128,6 +159,8 @@ def _advance(frames: Frames, program: Program, table: Floats) -> bool:
         change = table[program.outputs[axis]]
         for lane in range(LANES):
             excess[lane] += change[lane] * change[lane]
+    for lane in range(LANES):
+        excess[lane] = excess[lane] if excess[lane] < LONGEST else -1.0
     for axis in range(frames.tdim):
         change, X = table[program.outputs[axis]], table[1 + axis]
         for lane in range(LANES):

@@ -76,7 +76,9 @@ def _nudged(here: float, spread: float, heading: float) -> tuple[float, bool]:
 
 
 @inline
-def worst_after_nudge(frames: Frames, X: Vector, K: Matrix, sizes: Vector) -> tuple[float, int, int]:
+def worst_after_nudge(
+    frames: Frames, X: Vector, K: Matrix, sizes: Vector
+) -> tuple[float, int, int]:
     """:func:`worst_facet` after the nudge, and a bit for each facet that the point is on.
 
     The margin has the sign of :func:`claim`, which takes the same arguments and costs more.

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
+from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline, jit, signed
 from dolfinx_nn._jit.vectors import Vector
-from dolfinx_nn._search.frames import Constants, Frames, in_frame, prefetch_frame, specialised
+from dolfinx_nn._search.frames import (
+    Constants,
+    Frames,
+    constants,
+    in_frame,
+    prefetch_frame,
+    specialised,
+)
 from dolfinx_nn._search.grid import COUNTS, FIRST, Grids, build_grids, describe_bin
 from dolfinx_nn._search.ownership import margin, normal
 from dolfinx_nn._search.shapes import Shapes, bulge_of
@@ -16,11 +24,36 @@ from dolfinx_nn._search.walk import SHORT, walk_point
 from dolfinx_nn._space import Ints
 
 
-def seeded_grids(frames: Frames, known: Constants, cells: Shapes) -> Grids:
+def seeded_grids(geometry: Geometry, frames: Frames, cells: Shapes) -> Grids:
     """Build the grids, and fill in their seeds."""
-    grids, guesses = build_grids(cells)
-    _spread(frames, known, cells, grids, guesses, np.empty(len(guesses) + 1, np.int32))
+    upward = _upward_axis(geometry)
+    grids, guesses = build_grids(cells, upward)
+    up = v.ZERO if upward is None else v.IDENTITY[upward]
+    _spread(
+        frames,
+        constants(geometry.kind),
+        cells,
+        grids,
+        up,
+        guesses,
+        np.empty(len(guesses) + 1, np.int32),
+    )
     return grids
+
+
+def _upward_axis(geometry: Geometry) -> int | None:
+    """An axis along which a surface seems to be one sheet, so that a flat grid can serve it."""
+    mesh, normals = geometry.mesh, geometry.normals
+    if normals.shape[1] != 3 or mesh.ncells == 0:
+        return None
+    slopes = [np.abs(column).min() for column in normals.T]
+    axis, K = int(np.argmax(slopes)), geometry.inverse_jacobians
+    if slopes[axis] < 0.2:
+        return None
+    i, j = (axis + 1) % 3, (axis + 2) % 3
+    shadows = np.square(normals[:, axis]) / np.abs(K[:, i] * K[:, 3 + j] - K[:, j] * K[:, 3 + i])
+    shadow = shadows.sum() * (0.5 if mesh.cell == "triangle" else 1.0)
+    return axis if shadow < 1.01 * np.ptp(mesh.x[:, i]) * np.ptp(mesh.x[:, j]) else None
 
 
 @inline
@@ -37,7 +70,13 @@ def _meets(frames: Frames, cell: int, centre: Vector, half: Vector) -> bool:
 
 @jit
 def _spread(
-    general: Frames, known: Constants, cells: Shapes, grids: Grids, guesses: Ints, queue: Ints
+    general: Frames,
+    known: Constants,
+    cells: Shapes,
+    grids: Grids,
+    up: Vector,
+    guesses: Ints,
+    queue: Ints,
 ) -> None:
     """Start in the bins that have a guess, and go on to those next to a bin that meets the mesh.
 
@@ -57,6 +96,9 @@ def _spread(
             position, centre, half = describe_bin(grid, number)
             cell = signed(guesses[number])
             if grids.seeds[number] == -1:
+                if v.largest(up) > 0.0:
+                    X, K, _ = in_frame(frames, cell, centre)
+                    centre = v.subtract(centre, v.scaled(up, X[2] / v.dot(K[2], up)))
                 state, last, _ = walk_point(frames, centre, cell, SHORT, np.inf)
                 meets = _meets(frames, last, centre, v.add(half, bulge_of(cells, last)))
                 if state == MOVING and frames.tdim == frames.gdim:

@@ -52,23 +52,27 @@ def new_stack() -> Stack:
 
 
 @inline
-def _squared_gap(box: Floats, x: Vector, slack: float, rounding: float) -> float:
+def _squared_gap(box: Floats, x: Vector, rounding: float) -> float:
     low, high = v.load(box, 0, 3), v.load(box, 3, 3)
-    slack += rounding * v.dot(v.subtract(high, low), v.ONES)
     gaps = v.upper(v.subtract(low, x), v.subtract(x, high))
-    gaps = v.upper(v.subtract(gaps, (slack, slack, slack)), v.ZERO)
+    if rounding > 0.0:
+        slack = 2.0 * rounding * (v.largest(x) + v.largest(v.subtract(high, low)))
+        gaps = v.subtract(gaps, (slack, slack, slack))
+    gaps = v.upper(gaps, v.ZERO)
     return v.dot(gaps, gaps)
 
 
 @inline
 def squared_distance(tree: Tree, node: int, x: Vector, rounding: float) -> float:
     """A lower bound for all shapes under a node, after what rounding may have added."""
-    slack, row = rounding * v.largest(x), tree.nodes[unsigned(node), TURNED]
-    upright = _squared_gap(tree.boxes[unsigned(node)], x, slack, rounding)
+    upright, row = (
+        _squared_gap(tree.boxes[unsigned(node)], x, rounding),
+        tree.nodes[unsigned(node), TURNED],
+    )
     if row < 0:
         return upright
     box = tree.turned[unsigned(row)]
-    return max(upright, _squared_gap(box, v.apply(v.load_matrix(box, 6, 3, 3), x), slack, rounding))
+    return max(upright, _squared_gap(box, v.apply(v.load_matrix(box, 6, 3, 3), x), rounding))
 
 
 @inline

@@ -17,13 +17,21 @@ from dolfinx_nn._search.frames import (
     Frames,
     bend_of,
     in_frame,
+    is_bilinear,
     neighbour,
     off_surface,
     prefetch_frame,
     specialised,
+    untwisted,
 )
 from dolfinx_nn._search.grid import Grids, bin_of, nested
-from dolfinx_nn._search.ownership import CLEAR, WITHIN_NUDGE, below_apex, worst_after_nudge, worst_facet
+from dolfinx_nn._search.ownership import (
+    CLEAR,
+    WITHIN_NUDGE,
+    below_apex,
+    worst_after_nudge,
+    worst_facet,
+)
 from dolfinx_nn._search.tables import INSIDE, MOVING, NEAR, ON_WALL, OUTSIDE, UNSURE, Query
 from dolfinx_nn._space import Ints
 
@@ -53,6 +61,12 @@ def step(
         The point's state, the cell that it is in or moves to, and its coordinates in the frame.
     """
     X, K, r = in_frame(frames, cell, x)
+    if is_bilinear(frames):
+        exact = untwisted(frames, cell, X)
+        least, facet = worst_facet(frames, exact)
+        ahead = choose(least < 0.0, neighbour(frames, cell, facet), cell)
+        if abs(least) > CLEAR and ahead >= 0 and taken < 8:
+            return choose(least < 0.0, MOVING, INSIDE), ahead, exact
     least, facet = worst_facet(frames, X)
     bend, ties = bend_of(frames, cell), 0
     if bend > 0.0:
