@@ -52,7 +52,7 @@ def vtk(u, polynomial):
     grid, array = with_points(model.vtkUnstructuredGrid(), nodes), model.vtkCellArray()
     array.ImportLegacyFormat(numpy_to_vtkIdTypeArray(cells.astype(np.int64), deep=True))
     # VTK's linear and quadratic cells are far faster than its Lagrange cells.
-    special = {(69, 1): 5, (71, 1): 10, (69, 2): 22, (71, 2): 24}
+    special = {(69, 1): 5, (71, 1): 10, (69, 2): 22, (71, 2): 24, (70, 2): 28, (72, 2): 29}
     grid.SetCells(special.get((kinds[0], degree), int(kinds[0])), array)
     grid.GetPointData().SetScalars(numpy_to_vtk(polynomial(nodes.T), deep=True))
     locator, strategy = model.vtkStaticCellLocator(), model.vtkCellLocatorStrategy()

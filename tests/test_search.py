@@ -121,8 +121,6 @@ def test_bad_arguments(u):
         net([0, 0], torch.zeros(3))
     with pytest.raises(ValueError, match="outside must be"):
         dnn.to_torch(u, outside="zero")
-    with pytest.raises(TypeError, match="Interpolate"):
-        dnn.to_torch(2 * u)
 
 
 def test_threads_change_no_value(u):

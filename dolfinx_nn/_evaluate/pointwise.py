@@ -22,7 +22,7 @@ from dolfinx_nn._search.nearest import Limits, move_to_closest
 from dolfinx_nn._search.newton import CROSSINGS, ITERATIONS, LONGEST, judge, next_iterate
 from dolfinx_nn._search.ownership import below_apex
 from dolfinx_nn._search.tables import MOVING, NEAR, ON_WALL, OUTSIDE, UNSURE, Query
-from dolfinx_nn._search.tree import Stack, Tree, descend_point
+from dolfinx_nn._search.tree import Stack, Tree, begin, descend_point
 from dolfinx_nn._search.walk import LONG, SHORT, seed_point, walk_point
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._symbolic.interpreter import Program
@@ -91,7 +91,8 @@ def project(
 ) -> None:
     """Stage 5."""
     if query.states[p] == OUTSIDE:
-        move_to_closest(cells, boundary, limits, query, p, values, stack)
+        top = begin(boundary.tree, stack, v.load(query.points[p], 0, cells.frames.gdim), 0.0)
+        move_to_closest(cells, boundary, limits, query, p, values, stack, top)
 
 
 @inline

@@ -12,14 +12,14 @@ from dolfinx_nn._jit.unrolled import run
 from dolfinx_nn._jit.vectors import EPS, Matrix, Vector
 from dolfinx_nn._search.cells import Cells, Maps
 from dolfinx_nn._search.closest import Closest, closest_affine
-from dolfinx_nn._search.frames import in_frame, origin
+from dolfinx_nn._search.frames import origin
 from dolfinx_nn._search.newton import tangents, target_offset
 from dolfinx_nn._search.ownership import below_apex, worst_facet
 from dolfinx_nn._search.shapes import node_of
 from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic.interpreter import Program
 
-_ITERATIONS = 60
+_ITERATIONS, _RETRIES = 60, 400
 _DIFFERENCE = 2.0**-20
 
 
@@ -63,7 +63,7 @@ def _with_curvature(
         row = v.scaled(v.apply(spans, v.apply(turned, here.offset)), -1.0 / _DIFFERENCE)
         bending = (row, v.ZERO) if k == 0 else (bending[0], row)
     # Where the distance has no minimum along the face, more of the flat part gives it one. If the
-    # last step ended on an edge, that part is added across the edge only, to keep the rate along it.
+    # last step ended on an edge, it is added across that only, which keeps the rate along it.
     weight, flat = 0.0, (a, b)
     if count == 2 and cells.faces.dimensions[last] == 1:
         mix = v.apply(v.dual(spans, 2), v.load(cells.faces.spans[last], 3, 3))
@@ -93,8 +93,13 @@ def _with_curvature(
 
 
 @expanded
-def _descend(cells: Cells, maps: Maps, values: Floats, X: Vector, face: int) -> Closest:
-    """Project onto tangent cells in turn. The iterates stay where the map is one to one."""
+def _descend(
+    cells: Cells, maps: Maps, values: Floats, X: Vector, face: int, stride: float
+) -> Closest:
+    """Project onto tangent cells in turn, in steps of at most ``stride``.
+
+    The iterates stay in the cell, where the map is one to one.
+    """
     frames, program = cells.frames, maps.program
     curved = 0 < cells.faces.dimensions[face] < frames.gdim
     found, offset, previous = face, v.ZERO, np.inf
@@ -102,7 +107,8 @@ def _descend(cells: Cells, maps: Maps, values: Floats, X: Vector, face: int) -> 
         linearise(program, values, X, frames.tdim)
         offset, edges = target_offset(frames, program, values), tangents(frames, program, values)
         model, start = edges, Closest(X, face, offset)
-        if curved and iteration > 0 and v.largest(offset) > 1e-3:
+        on_face = iteration > 0 or face == 0
+        if curved and on_face and v.largest(offset) > (1e-3 if stride == 1.0 else 1e-12):
             model, rest = _with_curvature(cells, maps, values, start, edges, found)
             start = Closest(X, face, rest)
         goal, found, _ = closest_affine(frames, cells.faces, model, start)
@@ -112,7 +118,9 @@ def _descend(cells: Cells, maps: Maps, values: Floats, X: Vector, face: int) -> 
             break
         if iteration < _ITERATIONS:
             # Distances mislead in a thin cell, so a shrinking limit on the steps ends cycles.
-            shortened = min(4.0 / (4 + iteration) / v.largest(change), 1.0) if iteration else 1.0
+            shortened = (
+                min(stride * 8.0 / (8 + iteration) / v.largest(change), 1.0) if on_face else 1.0
+            )
             X, previous = below_apex(frames, v.add(X, v.scaled(change, shortened))), size
     return Closest(X, found, offset)
 
@@ -130,18 +138,18 @@ def _near_node(cells: Cells, maps: Maps, node: int) -> Vector:
 
 @device
 def closest_bent(
-    cells: Cells, maps: Maps, values: Floats, cell: int, face: int, x: Vector
+    cells: Cells, maps: Maps, values: Floats, cell: int, face: int, X: Vector, x: Vector
 ) -> Closest:
     """Search a face of a bent cell, and leave ``values`` as the Newton program does at the result.
 
-    One start is enough unless the cell is strongly bent. Then the closest point has a node within
-    ``spacing``, so every node that could be that one is a start.
+    The search starts at ``X``, and again at each node that is closer than the result. In a strongly
+    bent cell, that goes for all nodes that are at most ``spacing`` farther.
     """
     frames, count, spacing = cells.frames, len(maps.points), maps.spacing[cell]
     load_target(cells, maps, values, cell, x)
-    scale, X = maps.rows[cell, 0], in_frame(frames, cell, x)[0]
+    scale = maps.rows[cell, 0]
     X = below_apex(frames, (X[0], X[1] * (frames.tdim > 1), X[2] * (frames.tdim > 2)))
-    if face > 0 or spacing > 0.0 or not worst_facet(frames, X)[0] > -0.1:
+    if not worst_facet(frames, X)[0] > -0.1:
         nearest = 0
         for node in range(1, count):
             a, b = node_of(cells.shapes, cell, nearest), node_of(cells.shapes, cell, node)
@@ -149,19 +157,27 @@ def closest_bent(
             nearest = node if closer else nearest
         X = _near_node(cells, maps, nearest)
     best, distance = Closest(X, -1, v.scaled(v.ONES, np.inf)), np.inf
-    for node in range(-1, count if spacing > 0.0 else 0):
-        if node >= 0:
-            if distance < 1e-13:
+    for start in range(-1, count + _RETRIES * (spacing > 0.0)):
+        if distance < 8.0 * EPS:
+            break
+        if start >= count:
+            # A surface may pass close by itself, so a near miss can be a hit on another sheet.
+            if frames.tdim == frames.gdim or not 1e-13 < distance < 0.05:
                 break
-            if (
-                v.norm(v.subtract(x, node_of(cells.shapes, cell, node)))
-                > distance / scale + spacing
-            ):
+            # These irrational steps fill the square evenly.
+            X = start * 0.7548776662 % 1.0, start * 0.5698402910 % 1.0 * (frames.tdim > 1), 0.0
+            linearise(maps.program, values, X, frames.tdim)
+            a, b, _ = tangents(frames, maps.program, values)
+            away = v.norm(target_offset(frames, maps.program, values))
+            if worst_facet(frames, X)[0] < 0.0 or away > distance + 0.05 * (v.norm(a) + v.norm(b)):
                 continue
-            X = _near_node(cells, maps, node)
-        here = _descend(cells, maps, values, X, face)
+        elif start >= 0:
+            away = v.norm(v.subtract(x, node_of(cells.shapes, cell, start)))
+            if not away < (1.0 - 1e-9) * (distance - 1e-13) / scale + spacing:
+                continue
+            X = _near_node(cells, maps, start)
+        here = _descend(cells, maps, values, X, face, 1.0 if start < 0 else 0.15)
         if here.face >= 0 and v.norm(here.offset) < distance:
             best, distance = here, v.norm(here.offset)
-    if spacing > 0.0 or distance > 1e-3:
-        linearise(maps.program, values, best.X, frames.tdim)
+    linearise(maps.program, values, best.X, frames.tdim)
     return Closest(best.X, best.face, v.scaled(best.offset, 1.0 / scale))

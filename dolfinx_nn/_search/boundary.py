@@ -53,7 +53,7 @@ VERTEX, EDGES, CENTRE, DEVIATION, AFFINE = 0, 3, 9, 12, 13
 
 
 def _reference_pieces(cell: Cell, whole: bool) -> tuple[Ints, Ints, Ints]:
-    """The facet of each piece; its three vertices and its face's fourth, with repeats; its faces."""
+    """For each piece: its facet; its three vertices and a fourth, with repeats; its faces."""
     groups = [np.arange(len(cell.vertices))] if whole else list(map(np.flatnonzero, cell.incidence))
     facets, vertices = [], []
     for facet, group in enumerate(groups):

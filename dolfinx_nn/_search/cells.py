@@ -27,12 +27,14 @@ class Faces(NamedTuple):
         spans: ``(nfaces, 12)`` a vertex and up to three edges.
         borders: ``(nfaces, nfacets)``: the bit of the face, of one dimension less, in which each
             facet cuts the face; or 0.
+        facets: ``(nfacets,)`` the face that each facet is.
         axes: ``(tdim,)`` the vertex at the end of each unit vector.
     """
 
     dimensions: Ints
     spans: Floats
     borders: Ints
+    facets: Ints
     axes: Ints
 
 
@@ -71,7 +73,8 @@ def reference_faces(name: str) -> Faces:
             if masks[border] & mask == mask:
                 cutting = (masks[border] & ~mask) >> np.arange(len(cell.planes)) & 1
                 borders[face] |= cutting << border
-    return Faces(dimensions, spans.reshape(-1, 12), borders, cell.axis_vertices)
+    facets = np.array([masks.index(1 << facet) for facet in range(len(cell.planes))])
+    return Faces(dimensions, spans.reshape(-1, 12), borders, facets, cell.axis_vertices)
 
 
 def table_height(cells: Cells) -> int:

@@ -68,7 +68,7 @@ def _ask_closely(
         ) + 2.0 * allowed * v.norm(axis):
             return Answer(cell, -np.inf, X)
     if maps is not None and bend_of(frames, cell) > 0.0:
-        closest = closest_bent(cells, maps, values, cell, signed(0), x)
+        closest = closest_bent(cells, maps, values, cell, signed(0), X, x)
         X, converged = next_iterate(frames, maps.program, values)
         K, sizes = sensitivity(frames, maps.program, values, x)
         strength = claim(frames, X, K, sizes) if converged else -np.inf

@@ -25,7 +25,7 @@ from dolfinx_nn._search.cells import Cells, describe_cells, table_height
 from dolfinx_nn._search.exhaustive import settle_near, settle_outside
 from dolfinx_nn._search.frames import build_frames, constants
 from dolfinx_nn._search.grid import NO_GRIDS, Grids
-from dolfinx_nn._search.nearest import Limits, settle_far
+from dolfinx_nn._search.nearest import Limits, settle_far, settle_opposite_walls
 from dolfinx_nn._search.newton import invert
 from dolfinx_nn._search.seeds import seeded_grids
 from dolfinx_nn._search.shapes import Shapes
@@ -41,7 +41,7 @@ __all__ = ["INSIDE", "OUTSIDE", "Located"]
 Hints = Grids
 HINTS_VERSION = 2
 """Raise this when the meaning of the hints changes. Those of older files are then rebuilt."""
-_GRAIN = 2048
+_GRAIN, _GROUP = 2048, 16
 _NO_SCORES = np.empty(0)
 
 
@@ -191,4 +191,8 @@ def _settle(index: Index, query: Query, total: int, reach: float, box: Floats | 
     if OUTSIDE in states:
         settle_outside(index.cells, index.tree, query, values, stack)
     if reach and OUTSIDE in states:
-        settle_far(index.cells, index.boundary, index.limits(reach, box), query, values, stack)
+        cells, limits = index.cells, index.limits(reach, box)
+        if cells.frames.affine and len(query.scores) == 0:
+            settle_opposite_walls(cells.frames, cells.faces, index.hints, limits, query)
+        scratch = values, new_stack(_GROUP), np.empty((_GROUP, 2), np.int64)
+        settle_far(cells, index.boundary, limits, query, *scratch)

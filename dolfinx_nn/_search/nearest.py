@@ -11,18 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from dolfinx_nn._jit import vectors as v
-from dolfinx_nn._jit.compile import expanded, inline, jit, unsigned
+from dolfinx_nn._jit.compile import expanded, inline, jit, signed, unsigned
 from dolfinx_nn._jit.vectors import EPS, Vector
 from dolfinx_nn._search.bent import closest_bent, linearise, load_target
 from dolfinx_nn._search.boundary import AFFINE, CENTRE, DEVIATION, EDGES, VERTEX, Boundary
-from dolfinx_nn._search.cells import Cells, Maps
+from dolfinx_nn._search.cells import Cells, Faces, Maps
 from dolfinx_nn._search.closest import GRAZING, plane_dual
 from dolfinx_nn._search.exhaustive import preference
+from dolfinx_nn._search.frames import Frames, in_frame
+from dolfinx_nn._search.grid import Grids
 from dolfinx_nn._search.newton import target_offset
-from dolfinx_nn._search.ownership import below_apex
-from dolfinx_nn._search.tables import OUTSIDE, Query
-from dolfinx_nn._search.tree import Stack, begin, next_leaf
-from dolfinx_nn._space import Floats
+from dolfinx_nn._search.ownership import below_apex, worst_after_nudge
+from dolfinx_nn._search.tables import INSIDE, ON_WALL, OUTSIDE, Query
+from dolfinx_nn._search.tree import CHILD, Stack, begin, next_leaf, open_node
+from dolfinx_nn._search.walk import SHORT, seed_point, walk_point
+from dolfinx_nn._space import Floats, Ints
 
 _NOISE = 16.0 * EPS
 
@@ -48,15 +51,15 @@ class _Place(NamedTuple):
 def _along(edge: Vector, r: Vector) -> tuple[float, bool]:
     """How far along an edge its closest point is, and whether that is the projection."""
     u = v.dot(edge, r) / v.dot(edge, edge)
-    return min(u, 1.0) if u > 0.0 else 0.0, -GRAZING < u < 1.0 + GRAZING
+    return min(u, 1.0) if u > 0.0 else 0.0, (u > -GRAZING) & (u < 1.0 + GRAZING)
 
 
 @inline
 def _on_simplex(a: Vector, b: Vector, r: Vector, count: int) -> tuple[float, float, int]:
     """The closest point ``s * a + t * b`` to ``r``, and its column of ``Boundary.faces``."""
+    first = _along(a, r)
     if count < 3:
-        s, between = _along(a, r)
-        return s, 0.0, 1 if between else 4 + (s > 0.5)
+        return first[0], 0.0, 1 if first[1] else 4 + (first[0] > 0.5)
     K = plane_dual(a, b)
     s, t = v.dot(K[0], r), v.dot(K[1], r)
     if min(s, t, 1.0 - s - t) > -1e-3:
@@ -66,7 +69,7 @@ def _on_simplex(a: Vector, b: Vector, r: Vector, count: int) -> tuple[float, flo
     least = min(s, t, 1.0 - s - t)
     if least >= 0.0:
         return s, t, 0
-    first, second, third = _along(a, r), _along(b, r), _along(v.subtract(b, a), v.subtract(r, a))
+    second, third = _along(b, r), _along(v.subtract(b, a), v.subtract(r, a))
     off = least < -GRAZING
     if (t < 0.0) & first[1]:
         return first[0], 0.0, 1 * off
@@ -95,17 +98,18 @@ def _on_face(
     cells: Cells,
     maps: Maps | None,
     values: Floats,
-    face: tuple[int, int],
+    start: tuple[int, int, Vector],
     x: Vector,
     anchor: Vector,
 ) -> _Place:
-    """The closest point of a face of a bent cell, given by the cell and the face."""
+    """The closest point of a face of a bent cell. The start is a cell, a face and a place."""
     if maps is None:
         return _Place(v.ZERO, -1, 0, v.ZERO)
-    closest = closest_bent(cells, maps, values, face[0], face[1], x)
-    load_target(cells, maps, values, face[0], anchor)
+    cell, face, X = start
+    closest = closest_bent(cells, maps, values, cell, face, X, x)
+    load_target(cells, maps, values, cell, anchor)
     linearise(maps.program, values, closest.X, cells.frames.tdim)
-    apart = v.scaled(target_offset(cells.frames, maps.program, values), 1.0 / maps.rows[face[0], 0])
+    apart = v.scaled(target_offset(cells.frames, maps.program, values), 1.0 / maps.rows[cell, 0])
     return _Place(closest.X, closest.face, cells.faces.dimensions[closest.face], apart)
 
 
@@ -118,8 +122,9 @@ def move_to_closest(
     p: int,
     values: Floats,
     stack: Stack,
+    top: int,
 ) -> None:
-    """Give one point the closest point of the mesh, if that is within reach."""
+    """Give one point the closest point of the mesh within reach, by a traversal that has begun."""
     x, tree, rows = v.load(query.points[p], 0, cells.frames.gdim), boundary.tree, boundary.rows
     reach, anchor = limits.reach, v.lower(v.upper(x, limits.low), limits.high)
     beyond = v.subtract(x, anchor)
@@ -135,7 +140,8 @@ def move_to_closest(
     best, winner, least, noise = _Place(v.ZERO, -1, 0, v.ZERO), -1, np.inf, 0.0
     # Bent faces are costly. So a first pass shortens the reach by their flat pieces alone.
     for careful in range(boundary.exact, 2):
-        top = begin(tree, stack, x, 0.0)
+        if careful and not boundary.exact:
+            top = begin(tree, stack, x, 0.0)
         while top > 0:
             start, stop, top = next_leaf(tree, stack, top, x, reach + slack, 0.0)
             if start == stop:
@@ -148,14 +154,14 @@ def move_to_closest(
             if not row[AFFINE]:
                 cell, kind = boundary.labels[start, 0], boundary.labels[start, 1]
                 here = _on_face(
-                    cells, cells.maps, values, (cell, boundary.faces[kind, 0]), x, anchor
+                    cells, cells.maps, values, (cell, boundary.faces[kind, 0], here.X), x, anchor
                 )
                 distance = v.norm(v.add(beyond, here.apart))
             if here.face < 0 or not distance <= limits.reach:
                 continue
             excess = v.dot(here.apart, v.add(v.add(beyond, beyond), here.apart))
             size = max(v.largest(v.load(row, EDGES, 3)), v.largest(v.load(row, EDGES + 3, 3)))
-            blur, better = _NOISE * (abs(excess) + 2.0 * size * distance), excess < least
+            blur, better = _NOISE * (abs(excess) + v.product(2.0 * size, distance)), excess < least
             if abs(excess - least) <= max(blur, noise):
                 # The inside of a face is a true minimum, while its border may only come close.
                 better = here.dimension > best.dimension
@@ -172,10 +178,62 @@ def move_to_closest(
 
 
 @jit
-def settle_far(
-    cells: Cells, boundary: Boundary, limits: Limits, query: Query, values: Floats, stack: Stack
+def settle_opposite_walls(
+    frames: Frames, faces: Faces, grids: Grids, limits: Limits, query: Query
 ) -> None:
-    """:func:`move_to_closest` for all points that are ``OUTSIDE``."""
+    """A shortcut for walls that lie in a side of the box. An anchor in one is the closest point."""
     for p in range(len(query.points)):
-        if query.states[p] == OUTSIDE:
-            move_to_closest(cells, boundary, limits, query, p, values, stack)
+        x = v.load(query.points[p], 0, frames.gdim)
+        anchor = v.lower(v.upper(x, limits.low), limits.high)
+        beyond = v.magnitudes(v.subtract(x, anchor))
+        sides = (beyond[0] != 0.0) + (beyond[1] != 0.0) + (beyond[2] != 0.0)
+        if not (sides == 1 and query.states[p] == OUTSIDE and v.norm(beyond) < limits.reach):
+            continue
+        seed = signed(seed_point(grids, anchor, frames.gdim))
+        if seed < 0:
+            continue
+        state, cell, X = walk_point(frames, anchor, seed, SHORT, query.rounding)
+        _, K, r = in_frame(frames, cell, anchor)
+        ties = worst_after_nudge(frames, X, K, v.add(v.magnitudes(r), v.magnitudes(anchor)))[2]
+        for facet in range(frames.nfacets):
+            if ties == 1 << facet and (state == INSIDE or state == ON_WALL):
+                query.cells[p], query.states[p] = cell, 1 + faces.facets[facet]
+                v.store(query.X[p], 0, frames.tdim, X)
+
+
+@jit
+def settle_far(
+    cells: Cells,
+    boundary: Boundary,
+    limits: Limits,
+    query: Query,
+    values: Floats,
+    stacks: Stack,
+    group: Ints,
+) -> None:
+    """:func:`move_to_closest` for all points that are ``OUTSIDE``.
+
+    Each step down the tree waits for the one before. So groups of points go to their first leaves
+    together, each with a row of ``stacks``, and its number and its stack's top in ``group``.
+    """
+    tree, gdim, count = boundary.tree, cells.frames.gdim, 0
+    for p in range(len(query.points)):
+        group[count, 0] = p
+        count += query.states[p] == OUTSIDE
+        if count < len(group) and p + 1 < len(query.points):
+            continue
+        for k in range(count):
+            x = v.load(query.points[group[k, 0]], 0, gdim)
+            group[k, 1] = begin(tree, Stack(stacks.nodes[k], stacks.distances[k]), x, 0.0)
+        descending = True
+        while descending:
+            descending = False
+            for k in range(count):
+                top, stack = group[k, 1], Stack(stacks.nodes[k], stacks.distances[k])
+                if top > 0 and tree.nodes[unsigned(stack.nodes[unsigned(top - 1)]), CHILD] >= 0:
+                    x = v.load(query.points[unsigned(group[k, 0])], 0, gdim)
+                    group[k, 1], descending = open_node(tree, stack, top, x, np.inf, 0.0), True
+        for k in range(count):
+            stack = Stack(stacks.nodes[k], stacks.distances[k])
+            move_to_closest(cells, boundary, limits, query, group[k, 0], values, stack, group[k, 1])
+        count = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import device, expanded, inline, jit, unsigned
-from dolfinx_nn._jit.simd import LANES, prefetch_run, split_workspace
+from dolfinx_nn._jit.simd import LANES, prefetch, prefetch_run, split_workspace
 from dolfinx_nn._jit.tiles import load_lanes
 from dolfinx_nn._jit.unrolled import execute
 from dolfinx_nn._jit.vectors import EPS, Matrix, Vector
@@ -216,7 +216,7 @@ def invert(
                 ids[lane] = p = queue[unsigned(min(first + lane, waiting - 1))]
                 owners[lane] = cells[p]
                 later = cells[queue[unsigned(min(first + lane + LANES, waiting - 1))]]
-                prefetch_run(maps.origins, later * frames.gdim, 1)
+                prefetch(maps.origins, later * frames.gdim)
                 prefetch_run(maps.rows, later * width, width)
             _load_inputs(frames, maps, query, table, ids, owners)
             for iteration in range(ITERATIONS + 1):

@@ -46,9 +46,9 @@ class Stack(NamedTuple):
     distances: Floats
 
 
-def new_stack() -> Stack:
-    """Room for one traversal at a time."""
-    return Stack(np.empty(DEPTH, np.int64), np.empty(DEPTH))
+def new_stack(*count: int) -> Stack:
+    """Room for one traversal at a time, or a row for each of ``count``."""
+    return Stack(np.empty((*count, DEPTH), np.int64), np.empty((*count, DEPTH)))
 
 
 @inline
@@ -85,6 +85,22 @@ def begin(tree: Tree, stack: Stack, x: Vector, rounding: float) -> int:
 
 
 @inline
+def open_node(tree: Tree, stack: Stack, top: int, x: Vector, limit: float, rounding: float) -> int:
+    """Replace the top of the stack by those of its children that are within a squared distance."""
+    child, top = tree.nodes[unsigned(stack.nodes[unsigned(top - 1)]), CHILD], top - 1
+    first = squared_distance(tree, child, x, rounding)
+    second = squared_distance(tree, child + 1, x, rounding)
+    nearer = child + (second < first)
+    for node, distance in (
+        (2 * child + 1 - nearer, max(first, second)),
+        (nearer, min(first, second)),
+    ):
+        stack.nodes[unsigned(top)], stack.distances[unsigned(top)] = node, distance
+        top += distance <= limit
+    return top
+
+
+@inline
 def next_leaf(
     tree: Tree, stack: Stack, top: int, x: Vector, reach: float, rounding: float
 ) -> tuple[int, int, int]:
@@ -93,20 +109,14 @@ def next_leaf(
     Returns:
         The leaf's range in ``order``, which is empty at the end, and the new ``top`` of the stack.
     """
-    limit = reach * reach
     while top > 0:
-        top -= 1
-        node, distance = stack.nodes[unsigned(top)], stack.distances[unsigned(top)]
-        while distance <= limit:
-            child = tree.nodes[unsigned(node), CHILD]
-            if child < 0:
-                return tree.nodes[node, START], tree.nodes[node, STOP], top
-            first = squared_distance(tree, child, x, rounding)
-            second = squared_distance(tree, child + 1, x, rounding)
-            node, distance = child + (second < first), min(first, second)
-            stack.nodes[unsigned(top)] = 2 * child + 1 - node
-            stack.distances[unsigned(top)] = max(first, second)
-            top += max(first, second) <= limit
+        row = tree.nodes[unsigned(stack.nodes[unsigned(top - 1)])]
+        if not stack.distances[unsigned(top - 1)] <= reach * reach:
+            top -= 1
+        elif row[CHILD] < 0:
+            return row[START], row[STOP], top - 1
+        else:
+            top = open_node(tree, stack, top, x, reach * reach, rounding)
     return 0, 0, 0
 
 
