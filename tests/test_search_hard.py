@@ -11,6 +11,7 @@ from mpi4py import MPI
 import dolfinx_nn as dnn
 from support import fields, meshes, oracle
 from support.fields import distance
+from support.thin import THIN
 
 COMM = MPI.COMM_SELF
 
@@ -107,31 +108,20 @@ def test_nearest_beyond_a_curved_wall(cell, far):
     assert distance(net(foot + (far - 1) * normal), foot) < 1e-14 * (far + 10)
 
 
+def test_nearest_on_an_edge_of_a_saddle():
+    """The distance has no minimum across the edge, and must still converge along it."""
+    net = coordinates(
+        meshes.box(COMM, "quadrilateral", 4, order=2, warp=fields.dome), outside="nearest"
+    )
+    x = torch.tensor([-0.36687069, 0.79449992, -0.43221565], dtype=torch.float64)
+    assert (net.grad(x).T @ (x - net(x))).abs().max() < 1e-13
+
+
 def test_nearest_has_the_walls_gradient_opposite_a_vertex():
     turn = np.array([[0.8, 0.6], [-0.6, 0.8]])
     net = coordinates(meshes.box(COMM, "triangle", 10, warp=lambda x: x @ turn), outside="nearest")
     x = np.column_stack([np.arange(1, 10) / 10, np.full(9, 1.7)]) @ turn
     assert distance(net.grad(x), np.outer(turn[0], turn[0]) * np.ones((9, 1, 1))) < 1e-12
-
-
-def fan(n):
-    angles, k = np.arange(n) * 2 * np.pi / n, np.arange(n)
-    x = np.vstack([[0, 0], np.column_stack([np.cos(angles), np.sin(angles)])])
-    return meshes.from_arrays(COMM, "triangle", x, np.column_stack([0 * k, 1 + k, 1 + (k + 1) % n]))
-
-
-def layer(x):
-    """A curved boundary layer, whose first cells are 10,000 times as long as thick."""
-    radius, angle = 1 + 1e-5 * np.expm1(8 * x[:, -1]), x[:, 0]
-    return np.column_stack([radius * np.cos(angle), radius * np.sin(angle), *x.T[1:-1]])
-
-
-THIN = {
-    "fan": lambda: fan(2000),
-    "strip": lambda: meshes.box(COMM, "triangle", (2, 2000), warp=lambda x: x @ [[1, 1], [-1, 1]]),
-    "layer": lambda: meshes.box(COMM, "triangle", (10, 20), order=2, warp=layer),
-    "layer in 3D": lambda: meshes.box(COMM, "tetrahedron", (4, 2, 12), order=2, warp=layer),
-}
 
 
 @pytest.mark.parametrize("name", THIN)
