@@ -6,6 +6,7 @@ import operator
 
 import torch
 
+from dolfinx_nn._expressions.formula import Formula
 from dolfinx_nn._expressions.graph import Graph
 from dolfinx_nn._files.container import Arrays, Contents, Source, checked
 from dolfinx_nn._surrogates.equations import Data, Equations
@@ -52,7 +53,7 @@ def unpack(file: Source, scaling: Scaling, rank: int) -> GalerkinBranch:
 
     def samples(name: str) -> list[Samples]:
         graphs = enumerate(map(Graph.from_json, header["graphs"][name]))
-        return [Samples(graph, **tables(f"{name}.{i}", **_SAMPLES)) for i, graph in graphs]
+        return [Samples(Formula(graph), **tables(f"{name}.{i}", **_SAMPLES)) for i, graph in graphs]
 
     def factors(name: str) -> Factors:
         return Factors(**tables(name, offset=1, slope=2), samples=samples(name))

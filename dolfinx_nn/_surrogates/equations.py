@@ -10,7 +10,6 @@ from scipy.linalg import block_diag
 from torch import Tensor, nn
 
 from dolfinx_nn._space import Floats
-from dolfinx_nn._surrogates.elimination import solve_by_elimination
 from dolfinx_nn._surrogates.samples import Factors, Samples
 from dolfinx_nn._surrogates.tables import Tables
 from dolfinx_nn._torch import is_eager
@@ -100,9 +99,7 @@ class Equations(Tables):
 
     def solve_linear(self, terms: Terms) -> Tensor:
         """``(m, n)``: the solution of equations without nonlinear terms."""
-        if torch.compiler.is_exporting():
-            return solve_by_elimination(terms.matrix.mT, terms.load)
-        return torch.linalg.solve_ex(terms.matrix.mT, terms.load)[0]
+        return _solve(terms.matrix, terms.load)
 
     def solve_nonlinear(self, terms: Terms, a: Tensor) -> Tensor:
         """The solution by Newton's method from ``a``. A row is NaN where that fails."""
@@ -133,7 +130,17 @@ class Equations(Tables):
 
     def _newton_step(self, terms: Terms, a: Tensor) -> Tensor:
         residual, slope = self.residual(terms, a)
-        return torch.linalg.solve_ex(slope.mT, residual)[0]
+        return _solve(slope, residual)
+
+
+def _solve(matrix: Tensor, b: Tensor) -> Tensor:
+    """The ``a`` with ``a @ matrix = b``, which is not finite where the matrix is singular."""
+    if is_eager():
+        return torch.linalg.solve_ex(matrix.mT, b)[0]
+    if torch.compiler.is_exporting():
+        return torch.linalg.solve(matrix.mT, b[:, :, None])[:, :, 0]
+    # Forward mode gives wrong second derivatives of PyTorch's solve, but not of its inverse.
+    return (b[:, None] @ torch.linalg.inv_ex(matrix)[0])[:, 0]
 
 
 def _all(conditions: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from dolfinx_nn._space import Floats
 from dolfinx_nn._surrogates.equations import Data, Equations, Terms
 from dolfinx_nn._surrogates.scaling import Scaling
 from dolfinx_nn._surrogates.tables import Tables
-from dolfinx_nn._torch import is_eager
+from dolfinx_nn._torch import is_eager, require
 
 SAFETY = 2.0
 """The error estimate is this many times the change that further modes make."""
@@ -69,6 +70,10 @@ class Solver(Tables):
         if not torch.compiler.is_compiling() and len(mu) > self._batch:
             return torch.cat([self.weights(part) for part in mu.split(self._batch)])
         equations = self.equations
+        if equations.nonlinear and torch.compiler.is_compiling():
+            if torch.compiler.is_exporting():
+                raise ValueError("The surrogate of a nonlinear form cannot be exported.")
+            return torch.compiler.disable(self.weights)(mu)
         terms = self.data.terms(equations, mu)
         if equations.nonlinear:
             a = equations.solve_nonlinear(terms, self._nearest(terms))
@@ -89,8 +94,6 @@ class Solver(Tables):
         return Solver(self.data, equations, self.scaling, self.arrays["anchors"], starts)
 
     def _nearest(self, terms: Terms) -> Tensor:
-        if torch.compiler.is_exporting():
-            raise ValueError("The surrogate of a nonlinear form cannot be exported.")
         tables, scaled = self.on(terms.mu.device), self.scaling(terms.mu.detach())
         return tables["starts"][torch.cdist(scaled.nan_to_num(-1.0), tables["anchors"]).argmin(1)]
 
@@ -127,7 +130,10 @@ class GalerkinBranch(Tables):
 
 
 def _checked(weights: Tensor, mu: Tensor) -> Tensor:
-    if torch.compiler.is_exporting() or np.isfinite(torch.func.debug_unwrap(weights).sum().item()):
+    if torch.compiler.is_compiling():
+        require(weights.isfinite(), "The reduced equations have no solution.")
+        return weights
+    if math.isfinite(torch.func.debug_unwrap(weights).sum().item()):
         return weights
     where = (
         f" for mu = {mu[weights.isfinite().all(1).int().argmin()].tolist()}" if is_eager() else ""

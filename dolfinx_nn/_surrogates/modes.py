@@ -90,4 +90,4 @@ class Decomposition(NamedTuple):
 
     def rank(self, tol: float) -> int:
         """The least number of modes that keeps all errors within ``tol``."""
-        return int((self.errors.max(axis=0) > tol).sum())
+        return int((self.errors.max(axis=0, initial=0.0) > tol).sum())

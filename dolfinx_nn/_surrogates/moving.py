@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate.basis import Basis
-from dolfinx_nn._evaluate.domain import Domain
-from dolfinx_nn._evaluate.outside import NAN, Outside
+from dolfinx_nn._evaluate.outside import Outside
 from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._evaluate.tables import to_tensor
+from dolfinx_nn._models.moving import Body, MovedPoints
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._space import Block, Floats, Mesh, Space
-from dolfinx_nn._torch import is_eager
+from dolfinx_nn._torch import as_array, is_eager, is_inference_export, untraced
 
 _MAX_STEPS = 10
 _PAIRS_AT_ONCE = 8192
@@ -81,67 +82,102 @@ def moved_mesh(displacement: Sum) -> Mesh:
 
 def at_moved(field: Sum, displacement: Sum, x: Tensor, order: int, outside: Outside) -> Tensor:
     """``(m, n, ...)``: values or gradients at ``(n, gdim)`` points of the displaced meshes."""
+    if order > 1:
+        raise ValueError("On a mesh that moves, take higher derivatives by autograd.")
+    if torch.compiler.is_exporting():
+        if outside.choice == "nearest":
+            raise ValueError('A surrogate whose mesh moves is not exported with outside="nearest".')
+        y, lost = _at_undisplaced(field, displacement, x, order, outside.tolerance)
+        fill = math.nan if outside.fill is None else 0.0 if order else outside.fill
+        return torch.where(lost.reshape(lost.shape + (1,) * (y.ndim - 2)), fill, y)
     if torch.compiler.is_compiling():
-        return _at_moved(field, displacement, x, order, outside)
-    size = max(1, _PAIRS_AT_ONCE // max(1, len(x)))
-    runs = [slice(i, i + size) for i in range(0, max(1, len(field.weights)), size)]
-    parts = [_at_moved(field.rows(r), displacement.rows(r), x, order, outside) for r in runs]
-    return torch.cat(parts)
+        return torch.compiler.disable(at_moved)(field, displacement, x, order, outside)
+    size, rows = max(1, _PAIRS_AT_ONCE // max(1, len(x))), []
+    for start in range(0, max(1, len(field.weights)), size):
+        fields, moves = (own.rows(slice(start, start + size)) for own in (field, displacement))
+        y, lost = _at_undisplaced(fields, moves, x, order, 0.0)
+        if not torch.func.debug_unwrap(lost).any():
+            rows.append(y)
+            continue
+        # Only a search in the displaced mesh can tell for certain that a point lies outside it.
+        for i in (slice(i, i + 1) for i in range(len(y))):
+            missed = torch.func.debug_unwrap(lost[i]).any()
+            rows.append(
+                _on_body(fields.rows(i), moves.rows(i), x, order, outside) if missed else y[i]
+            )
+    return torch.cat(rows)
 
 
-def _at_moved(field: Sum, displacement: Sum, x: Tensor, order: int, outside: Outside) -> Tensor:
-    domain, m = field.basis.domain, field.weights.shape[0]
-    target = x.expand(m, -1, -1)
+def _on_body(field: Sum, displacement: Sum, x: Tensor, order: int, outside: Outside) -> Tensor:
+    """One field, by displacing all nodes. That takes a time that grows with the mesh."""
+    domain, change = field.basis.domain, displacement.of(displacement.modes)
+    nodes = to_tensor(domain.mesh.x, x.device) + change.reshape(domain.mesh.x.shape)
+    with untraced():
+        values = as_array(torch.func.debug_unwrap(nodes).detach())
+        if values.shape != domain.mesh.x.shape:
+            raise ValueError("Under vmap over mu, all points must lie within the displaced meshes.")
+        body = Body(domain, values)
+    points = body.domain.locate(x, outside, x.device)
+    y = MovedPoints(points, body, nodes).field(field.basis, field.of(field.modes), order)
+    return points.finish(y, field.basis.space.value_shape, order)
+
+
+def _at_undisplaced(
+    field: Sum, displacement: Sum, x: Tensor, order: int, tolerance: float
+) -> tuple[Tensor, Tensor]:
+    """The fields at the points that are displaced onto ``x``, and for which none was found."""
+    domain, target = field.basis.domain, x.expand(field.weights.shape[0], -1, -1)
     constant = Sum(displacement.basis, displacement.modes.detach(), displacement.weights.detach())
-    X, lost = _undisplaced(constant, target.detach(), outside)
-    # Points without a cell stand at a vertex for now, so that no NaN reaches a gradient.
-    vertex = x.new_tensor(domain.mesh.x[domain.mesh.nodes[0, 0]].tolist())
-    X, target = (torch.where(lost[..., None], vertex, points) for points in (X, target))
-    points = domain.locate(X, Outside("nan", _rounding(domain, 1e-9)), x.device)
-    X, target = X.flatten(0, 1), target.flatten(0, 1)
+    X, lost = _undisplaced(constant, target.detach())
+    # Points without a cell get 1 for now, so that no NaN reaches a gradient.
+    points = domain.locate(X, Outside(1.0, tolerance), x.device)
+    lost = lost | points.lost.reshape(lost.shape)
+    X, target = (torch.where(lost[..., None], 0.0, own).flatten(0, 1) for own in (X, target))
     wanted = torch.is_grad_enabled() and (x.requires_grad or displacement.weights.requires_grad)
-    if (wanted or not is_eager()) and not torch.compiler.is_exporting():
+    if (wanted or not is_eager()) and not is_inference_export():
         # Each Newton step of length zero doubles the order of the derivatives that are exact.
         for _ in range(2):
             step = _newton_step(displacement, points, X, target)
             points = points.following(X := X + (step - step.detach()))
     y = field.at_own(points, order)
     if order:
-        inverse = _inverse_gradient(displacement, points).to(y.dtype)
-        y = (y.reshape(y.shape[0], math.prod(y.shape[1:-1]), y.shape[-1]) @ inverse).reshape(
-            y.shape
-        )
-    y = y.reshape(lost.shape + y.shape[1:])
-    fill = math.nan if outside.fill is None else 0.0 if order else outside.fill
-    return torch.where(lost.reshape(lost.shape + (1,) * (y.ndim - 2)), fill, y)
+        rows = y.reshape(y.shape[0], math.prod(y.shape[1:-1]), y.shape[-1], 1)
+        y = (rows * _inverse_gradient(displacement, points)[:, None]).sum(2).to(y).reshape(y.shape)
+    return y.reshape(lost.shape + y.shape[1:]), lost
 
 
-def _undisplaced(displacement: Sum, x: Tensor, outside: Outside) -> tuple[Tensor, Tensor]:
-    """The ``(m, n, gdim)`` points that are displaced onto ``x``, and which have none."""
-    domain, X, traced = displacement.basis.domain, x, torch.compiler.is_compiling()
-    # Outside, the displacement is that of the nearest point, so Newton's method may go there.
-    anywhere = Outside("nan", _rounding(domain, 10.0))
+class _Newton(NamedTuple):
+    X: Tensor
+    moving: Tensor
+    steps: Tensor
+
+
+def _undisplaced(displacement: Sum, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Newton's method for the ``(m, n, gdim)`` points at rest, and where it did not converge."""
+    domain, size = displacement.basis.domain, float(np.abs(displacement.basis.domain.bounds).max())
+
+    def step(_: object, state: _Newton) -> _Newton:
+        # Outside, the displacement is that of the nearest point, so the steps may lead there.
+        points = domain.locate(state.X, Outside("nan", 1e3 * size), x.device)
+        change = _newton_step(displacement, points, state.X.flatten(0, 1), x.flatten(0, 1))
+        change = change.reshape(x.shape)
+        return _Newton(state.X + change, change.abs().amax(-1) > 1e-14 * size, state.steps + 1)
+
+    state = _Newton(x, torch.ones_like(x[..., 0], dtype=torch.bool), x.new_zeros(()))
+    if exporting := torch.compiler.is_exporting():
+        # Importing this starts PyTorch's compiler, which takes a second.
+        from dolfinx_nn._search.tensor.loops import EXECUTOR, while_loop
+
+        # ONNX takes the search's loops within another, but torch.export must unroll the outer one.
+        if EXECUTOR.get(None):
+            return while_loop(lambda s: s.moving.any() & (s.steps < _MAX_STEPS), step, (), state)[
+                :2
+            ]
     for _ in range(_MAX_STEPS):
-        points = domain.locate(X, anywhere, x.device)
-        step = _newton_step(displacement, points, X.flatten(0, 1), x.flatten(0, 1)).reshape(x.shape)
-        X, moving = X + step, step.abs().amax(-1) > _rounding(domain, 1e-14)
-        if not (traced or torch.func.debug_unwrap(moving).any()):
+        state = step((), state)
+        if not (exporting or torch.func.debug_unwrap(state.moving).any()):
             break
-    lost = moving | domain.locate(X, NAN, x.device).lost.reshape(moving.shape)
-    if traced or not torch.func.debug_unwrap(lost).any():
-        return X, lost
-    # Only a search in the displaced mesh can tell for certain that a point lies outside it.
-    nodes, found = torch.tensor(domain.mesh.x.ravel(), device=x.device), list(X)
-    for i in range(len(x)):
-        if torch.func.debug_unwrap(lost[i]).any():
-            mesh = moved_mesh(displacement.rows(slice(i, i + 1)))
-            moved = Domain(mesh)
-            points = moved.locate(
-                x[i], outside if outside.raises else outside._replace(choice="nan"), x.device
-            )
-            found[i] = points.field(Basis(moved, node_space(mesh)), nodes, 0)
-    X = torch.stack(found)
-    return X, X.isnan().any(-1)
+    return state[:2]
 
 
 def _newton_step(displacement: Sum, points: Points, X: Tensor, x: Tensor) -> Tensor:
@@ -152,20 +188,21 @@ def _newton_step(displacement: Sum, points: Points, X: Tensor, x: Tensor) -> Ten
 def _inverse_gradient(displacement: Sum, points: Points) -> Tensor:
     """``(n, gdim, gdim)``, by cofactors: that is fast, and ONNX has no inverse."""
     gdim = points.x.shape[1]
-    F = displacement.at_own(points, 1) + torch.eye(
-        gdim, dtype=torch.float64, device=points.x.device
-    )
+    slopes = torch.where(points.lost[:, None, None], 0.0, displacement.at_own(points, 1))
+    F = slopes + torch.eye(gdim, dtype=slopes.dtype, device=slopes.device)
     if gdim == 1:
         return 1 / F
     if gdim == 2:
-        cofactors = F.flip(1, 2) * F.new_tensor([[1, -1], [-1, 1]])
+        (a, b), (c, d) = (row.unbind(1) for row in F.unbind(1))
+        cofactors = torch.stack([d, -c, -b, a], 1).reshape(F.shape)
     else:
-        cofactors = torch.linalg.cross(F.roll(-1, 1), F.roll(-2, 1))
+
+        def shifted(i: int, j: int) -> Tensor:
+            rows = torch.cat([F[:, i:], F[:, :i]], 1)
+            return torch.cat([rows[:, :, j:], rows[:, :, :j]], 2)
+
+        cofactors = shifted(1, 1) * shifted(2, 2) - shifted(1, 2) * shifted(2, 1)
     return cofactors.mT / (F[:, 0] * cofactors[:, 0]).sum(1)[:, None, None]
-
-
-def _rounding(domain: Domain, fraction: float) -> float:
-    return fraction * float(np.abs(domain.bounds).max())
 
 
 def node_space(mesh: Mesh) -> Space:

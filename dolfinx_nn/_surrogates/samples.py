@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from dolfinx_nn._expressions.formula import Formula
-from dolfinx_nn._expressions.graph import Graph
 from dolfinx_nn._space import Floats
 from dolfinx_nn._surrogates.tables import Tables
 
@@ -20,7 +19,7 @@ class Samples(Tables):
     """One integrand at ``n`` points, and a matrix that takes its values to some results.
 
     Args:
-        graph: The integrand, followed by its derivatives in the inputs that are ``STATE``.
+        formula: The integrand, followed by its derivatives in the inputs that are ``STATE``.
         fixed: ``(ninputs, n)``: the inputs that never change.
         geometry: ``(1 + nweights, ninputs, n)``: those that move with the mesh, as a constant and
             then per unit of each weight of the displacement.
@@ -29,14 +28,14 @@ class Samples(Tables):
     """
 
     def __init__(
-        self, graph: Graph, fixed: Floats, geometry: Floats, state: Floats, matrix: Floats
+        self, formula: Formula, fixed: Floats, geometry: Floats, state: Floats, matrix: Floats
     ) -> None:
         super().__init__(fixed=fixed, geometry=geometry, state=state, matrix=matrix)
-        self.formula = Formula(graph)
+        self.formula = formula
 
     def replaced(self, **arrays: Floats) -> Samples:
         """The same integrand with other tables."""
-        return Samples(self.formula.graph, **(self.arrays | arrays))
+        return Samples(self.formula, **(self.arrays | arrays))
 
     def values(self, mu: Tensor, geometry: Tensor, state: Tensor) -> list[Tensor]:
         """The formula's entries, which broadcast to ``(m, n)``, from ``(m, nweights)`` weights."""

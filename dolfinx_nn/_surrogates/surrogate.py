@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dolfinx_nn._evaluate.outside import NAN, Outside
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._inputs import TensorLike, as_tensor
+from dolfinx_nn._models.moving import MovedPoints
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._models.probe import Probe
 from dolfinx_nn._optional import needs_dolfinx
@@ -43,7 +45,7 @@ class Surrogate(Wrapper):
         branch: Gives their ``(m, rank)`` weights. Any module that takes :meth:`scaled` parameters
             can take its place.
         displacement: The modes by which the mesh moves, or None. Their weights come last.
-            ``sample``, ``quadrature``, ``locate`` and ``bounds`` know the mesh at rest only, and
+            ``sample``, ``quadrature`` and ``locate`` know the mesh at rest only, and
             :meth:`network` gives the displaced one.
         extrapolate: Whether to accept parameters beyond their ranges, by more than a tenth.
         solves: Number of full solves behind it.
@@ -169,6 +171,23 @@ class Surrogate(Wrapper):
         """``(nsnapshots, rank)``: what the branch should give for those."""
         return self.snapshots.on(self.device)["weights"].clone()
 
+    @property
+    def bounds(self) -> Tensor:
+        """``(2, gdim)``: a box around the mesh, for the snapshots and the ends of the ranges."""
+        box, moves = super().bounds, self.displacement
+        if moves is None:
+            return box
+        low, high = self.ranges
+        corners = torch.arange(2 ** min(len(low), 6))[:, None] >> torch.arange(len(low)) % 6 & 1
+        mu = torch.cat([self.snapshot_parameters, high.where(corners.to(high) > 0, low)])
+        nodes, sums = moves.space.mesh.x, self.sums(mu)[1]
+        assert sums is not None
+        meshes = (moved_mesh(sums.rows(slice(i, i + 1))).x for i in range(len(mu)))
+        ends = torch.tensor(np.array([(x.min(axis=0), x.max(axis=0)) for x in meshes]))
+        # Curved cells bulge beyond their nodes.
+        bulge = box - torch.tensor(np.array([nodes.min(axis=0), nodes.max(axis=0)]))
+        return torch.stack([ends[:, 0].amin(0), ends[:, 1].amax(0)]) + bulge
+
     def forward(self, mu: TensorLike, x: TensorLike) -> Tensor:  # type: ignore[override]
         """``(len(mu), ..., *value_shape)``: the fields at ``(..., gdim)`` points."""
         return self.call(self.search(x), 0, mu)
@@ -252,6 +271,8 @@ class Surrogate(Wrapper):
         field, displacement = self.sums(mu)
         if displacement is None:
             return field.at(points, order)
+        if isinstance(points, MovedPoints):
+            raise TypeError("This surrogate moves its own mesh. Move its network(mu) instead.")
         return at_moved(field, displacement, points.x, order, self.policy)
 
     def example_inputs(self) -> dict[str, Tensor]:

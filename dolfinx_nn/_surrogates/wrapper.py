@@ -25,6 +25,11 @@ class Wrapper(Model):
         return self._inner.device
 
     @property
+    def bounds(self) -> torch.Tensor:
+        """The inner model's box."""
+        return self._inner.bounds
+
+    @property
     def policy(self) -> Outside:
         """The inner model's treatment of outside points."""
         return self._inner.policy

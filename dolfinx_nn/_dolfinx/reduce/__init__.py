@@ -1,1 +1,1 @@
-"""Build reduced models."""
+"""Surrogates from DOLFINx's Functions and forms."""
