@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from dolfinx_nn._reference.cells import Cell
 from dolfinx_nn._reference.polynomials import expand
@@ -67,10 +67,8 @@ def determinant(A: Sequence[Sequence[T]]) -> T:
     return sum(terms[1:], terms[0])
 
 
-def _cofactor(A: Sequence[Sequence[T]], i: int, j: int) -> T:
-    minor: list[list[T]] = []
-    for row in (*A[:i], *A[i + 1 :]):
-        minor.append([*row[:j], *row[j + 1 :]])
+def _cofactor(A: Sequence[Sequence[Any]], i: int, j: int) -> Any:
+    minor = [[*row[:j], *row[j + 1 :]] for row in (*A[:i], *A[i + 1 :])]
     return (-1.0) ** (i + j) * determinant(minor)
 
 
