@@ -4,7 +4,6 @@ name: dolfinx-nn
 channels:
   - conda-forge
 dependencies:
-  - numpy<2.5  # numba-cuda 0.30 does not start with 2.5
   - python-gmsh>=4.13
   - scifem>=0.21
   - vtk-base>=9.3

@@ -54,7 +54,7 @@ def to_model(contents: Contents, gather: bool) -> Model:
     if all(isinstance(field, mesh.MeshTags) for field in fields.values()):
         # Tags do not know their mesh, so to_torch needs a space beside them.
         beside = {"": fem.functionspace(contents.msh, ("DG", 0))}
-        model = to_torch(beside | fields, gather=gather)  # type: ignore[arg-type]
+        model = to_torch({**beside, **fields}, gather=gather)  # type: ignore[dict-item]
         return Fields({name: model[name] for name in fields})
     source = fields if len(fields) > 1 else next(iter(fields.values()))
     return to_torch(source, times=times, gather=gather)  # type: ignore[arg-type]
