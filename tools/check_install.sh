@@ -19,6 +19,8 @@ stock=("$micromamba" run --prefix "$scratch/stock")
 cp -r "$checkout/demos" .
 "${stock[@]}" python -c 'import dolfinx_nn; assert "/stock/" in dolfinx_nn.__file__'
 "${stock[@]}" mpiexec -n 2 python -m mpi4py demos/demo_lshape.py --quick
+printf 'x,y\n0.5,0.25\n' > points.csv
+"${stock[@]}" dolfinx-nn eval "$checkout/tests/fixtures/network-1.safetensors" points.csv
 
 echo "From a wheel, with pip's PyTorch alone, where nothing can be written."
 python -m pip wheel --quiet --no-deps --no-build-isolation "git+file://$checkout"
@@ -32,5 +34,3 @@ chmod -R a-w plain
 alone=(env -i HOME=/dev/null)
 "${alone[@]}" plain/bin/python "$checkout/tests/support/without_fenics.py" "$checkout/tests/fixtures"
 "${alone[@]}" plain/bin/dolfinx-nn info "$checkout/tests/fixtures/layered-1.safetensors"
-printf 'x,y\n0.5,0.25\n' > points.csv
-"${alone[@]}" plain/bin/dolfinx-nn eval "$checkout/tests/fixtures/network-1.safetensors" points.csv
