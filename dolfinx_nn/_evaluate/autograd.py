@@ -44,9 +44,12 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
 
 def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
     """The transpose of :func:`derivatives` as a map of the coefficients."""
-    if _backend(task, x, weights) is not Backend.CPU:
+    backend = _backend(task, x, weights)
+    # On a GPU, the kernel adds in an order that varies from run to run.
+    atomic = backend is Backend.CUDA and not torch.are_deterministic_algorithms_enabled()
+    if backend is not Backend.CPU and not atomic:
         return tensor.transposed(task, x, weights)
-    return _Transposed.apply(x, weights, task)
+    return _Transposed.apply(x, weights, (task, backend))
 
 
 def _backend(task: Task, x: Tensor, other: Tensor) -> Backend:
@@ -75,7 +78,7 @@ def _on_cpu(task: Task, c: np.ndarray, out: np.ndarray, transpose: bool) -> None
 
 
 def _run(task: Task, backend: Backend, c: Tensor) -> Tensor:
-    basis, (cells, X, _), kind = task.basis, task.result.located, task.basis.domain.kind
+    basis, cells, kind = task.basis, task.result.located.cells, task.basis.domain.kind
     count = len(partials(kind.gdim, task.order))
     shape = c.shape[0], c.shape[2], len(cells), len(basis.space.components), count
     if backend is Backend.CPU:
@@ -83,11 +86,7 @@ def _run(task: Task, backend: Backend, c: Tensor) -> Tensor:
         return torch.from_numpy(out)
     from dolfinx_nn._evaluate import cuda
 
-    results, domain, device = c.new_empty(shape, dtype=torch.float64), basis.domain, c.device
-    table = domain.frames(device).inverse_jacobians if kind.affine else domain.maps(device).table
-    places = torch.as_tensor(cells), torch.as_tensor(X)
-    for plan in basis.on(device):
-        cuda.evaluate(table, kind, plan, task.order, places[0], places[1], c, results)
+    cuda.evaluate(task, c, results := c.new_empty(shape, dtype=torch.float64), False)
     return results
 
 
@@ -134,10 +133,16 @@ class _Derivatives(torch.autograd.Function):
 
 class _Transposed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, x: Tensor, weights: Tensor, task: Task) -> Tensor:
+    def forward(ctx: Context, x: Tensor, weights: Tensor, job: tuple[Task, Backend]) -> Tensor:
+        task, backend = job
         _keep(ctx, x, weights, task)
-        total = np.zeros((weights.shape[0], task.ndofs, weights.shape[1]))
-        _on_cpu(task, total, as_array(weights), True)
+        shape = weights.shape[0], task.ndofs, weights.shape[1]
+        if backend is Backend.CUDA:
+            from dolfinx_nn._evaluate import cuda
+
+            cuda.evaluate(task, sums := weights.new_zeros(shape), weights, True)
+            return sums
+        _on_cpu(task, total := np.zeros(shape), as_array(weights), True)
         return torch.from_numpy(total)
 
     @staticmethod

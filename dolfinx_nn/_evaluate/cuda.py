@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,13 +13,13 @@ from torch import Tensor
 from dolfinx_nn._evaluate import pointwise
 from dolfinx_nn._evaluate.cuda_launch import launch, upload
 from dolfinx_nn._evaluate.job import Places
-from dolfinx_nn._evaluate.plan import Plan
+from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._jit.unrolled import height, packed
 from dolfinx_nn._search.cells import table_height
 from dolfinx_nn._search.index import OUTSIDE, Index, relative_rounding
 from dolfinx_nn._search.tables import Query
 from dolfinx_nn._symbolic.interpreter import Program
-from dolfinx_nn._symbolic.programs import MeshKind, field_program
+from dolfinx_nn._symbolic.programs import field_program
 
 _copies: WeakKeyDictionary[Index, dict[tuple[torch.device, str], Any]] = WeakKeyDictionary()
 
@@ -48,22 +49,19 @@ def locate(index: Index, x: Tensor, eps: float, reach: float) -> tuple[Tensor, T
     return found
 
 
-def evaluate(
-    geometry: Tensor,
-    shape: MeshKind,
-    block: Plan,
-    order: int,
-    cells: Tensor,
-    X: Tensor,
-    c: Tensor,
-    out: Tensor,
-) -> None:
-    """:func:`dolfinx_nn._evaluate.cpu.evaluate`, with tensors for arrays."""
-    program = _program(c.device, shape, block.degree, order, False, block.value_map)
-    given = program, Places._make((geometry, cells, X)), block.layout, c.detach().contiguous(), out
-    launch(pointwise.evaluate, height(program) + block.layout.matrix.shape[1], X, *given)
+def evaluate(task: Task, c: Tensor, out: Tensor, transposed: bool) -> None:
+    """:func:`dolfinx_nn._evaluate.cpu.evaluate` for all blocks, with tensors for arrays."""
+    domain, device, (cells, X, _) = task.basis.domain, c.device, task.result.located
+    kind, points = domain.kind, torch.as_tensor(X)
+    table = domain.frames(device).inverse_jacobians if kind.affine else domain.maps(device).table
+    places = Places._make((table, torch.as_tensor(cells), points))
+    for block in task.basis.on(device):
+        program = _program(device, kind, block.degree, task.order, transposed, block.value_map)
+        rows = height(program) + block.layout.matrix.shape[1]
+        given = program, places, block.layout, c.contiguous(), out.contiguous()
+        launch(pointwise.scatter if transposed else pointwise.evaluate, rows, points, *given)
 
 
 @cache
-def _program(device: torch.device, *arguments: Any) -> Program:
+def _program(device: torch.device, *arguments: Hashable) -> Program:
     return upload(packed(field_program, *arguments), device)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dolfinx_nn._evaluate.pointwise import add_at
 from dolfinx_nn._jit import vectors
 from dolfinx_nn._jit.simd import choose
 from dolfinx_nn._search.tree import DEPTH, Stack
@@ -80,6 +81,11 @@ def _kernel(function: Callable[..., None], local: int, stacked: bool) -> Any:
     return cuda.jit(thread(function, local, stacked))
 
 
+@cuda.jit(device=True)
+def _add_atomically(totals: Any, place: int, value: float) -> None:
+    cuda.atomic.add(totals, place, value)
+
+
 @cache
 def on_device(function: Any) -> Any:
     """Compile a function for the GPU, together with the CPU's functions that it calls."""
@@ -93,6 +99,8 @@ def on_device(function: Any) -> Any:
         if value is vectors.product and not config.ENABLE_CUDASIM:  # type: ignore[attr-defined]
             # A fused product rounds otherwise than the CPU's, and could change a point's cell.
             return cuda.libdevice.dmul_rn
+        if value is add_at:
+            return _add_atomically
         return on_device(value) if is_jitted(value) or value is choose else value
 
     def translated(known: dict[str, object]) -> dict[str, object]:
@@ -116,10 +124,16 @@ def view(tensor: Tensor) -> object:
 
 def upload(tables: T, device: torch.device) -> T:
     """Copy the arrays in nested tuples to a GPU, as arrays for kernels."""
+    copies: dict[tuple[int, int], Tensor] = {}
 
     def copy(array: np.ndarray) -> object:
-        signed = array.view(np.int32) if array.dtype == np.uint32 else array
-        return view(torch.from_numpy(signed).to(device))
+        # Two views of the same memory stay so, since a step of a walk should read it only once.
+        table = torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array)
+        if array.size == 0:
+            return view(table.to(device))
+        if (key := (array.ctypes.data, array.nbytes)) not in copies:
+            copies[key] = table.to(device)
+        return view(copies[key].reshape(-1).view(table.dtype).reshape(table.shape))
 
     with current_stream(device):
         return _each(copy, tables, np.ndarray)

@@ -124,6 +124,52 @@ def evaluate(
                     out[member, part, p, entry + k // npartials, k % npartials] = result
 
 
+def add_at(totals: Floats, place: int, value: float) -> None:
+    """``totals[place] += value``. On a GPU, an atomic addition takes its place."""
+    totals[place] += value
+
+
+@inline
+def scatter(
+    p: int,
+    values: Floats,
+    program: Program,
+    places: Places,
+    layout: Layout,
+    totals: Floats,
+    weights: Floats,
+) -> None:
+    """The transpose of :func:`evaluate`, added to float64 coefficients."""
+    cell, npartials, matrix = places.cells[p], weights.shape[4], layout.matrix
+    _begin(values, program, places.geometry, cell, places.X[p])
+    for member in range(weights.shape[0] if cell >= 0 else 0):
+        for part in range(weights.shape[1]):
+            for target in range(len(layout.targets)):
+                entry, copy = layout.targets[target, 0], layout.targets[target, 1]
+                for k in range(program.nlinear):
+                    weight = weights[member, part, p, entry + k // npartials, k % npartials]
+                    values[1 + program.ninputs + k] = weight
+                run(program, values, program.nshared, len(program.rows))
+                for j in range(layout.dofmap.shape[2]):
+                    share = 0.0 if len(matrix) else values[program.outputs[j]]
+                    for mode in range(len(matrix)):
+                        share += matrix[mode, j] * values[program.outputs[mode]]
+                    _distribute(share, layout, cell, copy, j, totals[member, :, part])
+
+
+@inline
+def _distribute(share: float, layout: Layout, cell: int, copy: int, j: int, totals: Floats) -> None:
+    """Add the share of the reference element's DOF ``j`` to the cell's own DOFs."""
+    dofs, mixing = layout.dofmap[cell, copy], layout.mixing
+    if len(mixing.shifts) == 0:
+        add_at(totals, dofs[j], share)
+        return
+    turn = mixing.orientations[cell] >> mixing.shifts[j] & 7
+    for k in range(mixing.weights.shape[2]):
+        if mixing.weights[turn, j, k] != 0.0:
+            add_at(totals, dofs[mixing.columns[turn, j, k]], share * mixing.weights[turn, j, k])
+
+
 @inline
 def _collect(values: Floats, first: int, layout: Layout, cell: int, copy: int, c: Floats) -> None:
     dofs, mixing = layout.dofmap[cell, copy], layout.mixing
