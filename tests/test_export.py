@@ -150,7 +150,7 @@ def test_large_tables_go_beside_the_file(tmp_path, monkeypatch):
 
 
 def test_named_fields_give_an_output_each(u, tmp_path):
-    tags = mesh.meshtags(u.function_space.mesh, 2, np.arange(9, dtype=np.int32), np.int32(7))
+    tags = mesh.meshtags(u.function_space.mesh, 2, np.arange(9, dtype=np.int32), 7)
     result = dnn.to_torch({"u": u, "slope": ufl.grad(u), "material": tags}, outside=0.0)
     x = np.vstack([oracle.sample(u).x, [[3.0, 0.0]]])
     outputs = Exported(result, tmp_path, grad=True)(x)

@@ -70,8 +70,7 @@ def closest_in_cell(
     # Distances mislead in a thin cell. Newton's method does not, for a point in or at the cell.
     inputs = c.newton_inputs(index, frame, given.cells)
     X, converged = c.invert(index.kind, inputs, v.choose(given.starts < 0, frame.X, near_node))
-    X = v.choose(converged & c.within(index, X, 0.01), X, near_node)
-    state = _start(X, len(given.x), 1)
+    state = _start(v.choose(converged & c.within(index, X, 0.01), X, near_node), len(given.x), 1)
     if len(X) == len(given.x):
         clear = converged & c.within(index, X, -CLEAR)
         state = state._replace(active=clear | ~any_of_point(clear))
