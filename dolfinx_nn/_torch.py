@@ -108,6 +108,11 @@ def is_simply_transformed(*tensors: Tensor) -> bool:
     return kinds.count("Jvp") <= 1 and set(kinds) <= {"Grad", "Jvp", "Vmap"}
 
 
+def apply_eagerly(function: type[torch.autograd.Function], *args: object) -> Tensor:
+    """``function.apply``, without its checks for transforms, where :func:`is_eager` holds."""
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
 def transform_depth() -> int:
     """How many ``torch.func`` transforms are active, outside ``torch.compile``."""
     if torch.compiler.is_compiling():

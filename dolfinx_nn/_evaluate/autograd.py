@@ -26,7 +26,7 @@ from dolfinx_nn._evaluate.job import NO_STEPS, Steps
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import Located
 from dolfinx_nn._symbolic.programs import partials
-from dolfinx_nn._torch import Context, as_array, is_plain, is_wanted, version
+from dolfinx_nn._torch import Context, apply_eagerly, as_array, is_plain, is_wanted, version
 
 
 def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
@@ -38,8 +38,19 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
     if backend is not Backend.CPU and backend is not Backend.CUDA:
         return tensor.derivatives(task, x, c)
     if torch.is_grad_enabled() and (x.requires_grad or c.requires_grad):
-        return _Derivatives.apply(x, c, (task, backend))
+        return apply_eagerly(_Derivatives, x, c, (task, backend))
     return _run(task, backend, c)
+
+
+def direct(task: Task, x: Tensor, c: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """:func:`derivatives` in the given shape, if this is the commonest kind of call.
+
+    That has one float64 vector, fixed points and the CPU's kernels. With few points, its time is
+    that of the tensor operations around the kernel, and here there are none.
+    """
+    if c.ndim > 1 or x.requires_grad or _backend(task, x, c) is not Backend.CPU:
+        return None
+    return apply_eagerly(_Direct, c, (task, x, shape))
 
 
 def transposed(task: Task, x: Tensor, weights: Tensor) -> Tensor:
@@ -77,10 +88,13 @@ def _on_cpu(task: Task, c: np.ndarray, out: np.ndarray, transpose: bool) -> None
         evaluate(geometry, plan, task.order, where, c, out, transpose)
 
 
+def _result_shape(task: Task, batch: int, parts: int) -> tuple[int, ...]:
+    count = len(partials(task.basis.domain.kind.gdim, task.order))
+    return batch, parts, len(task.result.located.cells), len(task.basis.space.components), count
+
+
 def _run(task: Task, backend: Backend, c: Tensor) -> Tensor:
-    basis, cells, kind = task.basis, task.result.located.cells, task.basis.domain.kind
-    count = len(partials(kind.gdim, task.order))
-    shape = c.shape[0], c.shape[2], len(cells), len(basis.space.components), count
+    shape = _result_shape(task, c.shape[0], c.shape[2])
     if backend is Backend.CPU:
         _on_cpu(task, as_array(c), out := np.empty(shape), False)
         return torch.from_numpy(out)
@@ -129,6 +143,20 @@ class _Derivatives(torch.autograd.Function):
         if is_wanted(ctx, 1):
             by_c = transposed(task, ctx.x, weights)
         return by_x, by_c, None
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, c: Tensor, job: tuple[Task, Tensor, tuple[int, ...]]) -> Tensor:
+        task, x, shape = job
+        ctx.job, out = job, np.empty(_result_shape(task, 1, 1))
+        _on_cpu(task, as_array(c)[None, :, None], out, False)
+        return torch.from_numpy(out.reshape(shape))
+
+    @staticmethod
+    def backward(ctx: Context, weights: Tensor) -> tuple[Tensor, None]:
+        task, x, _ = ctx.job
+        return transposed(task, x, weights.reshape(_result_shape(task, 1, 1))).reshape(-1), None
 
 
 class _Transposed(torch.autograd.Function):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.autograd import derivatives
+from dolfinx_nn._evaluate.autograd import derivatives, direct
 from dolfinx_nn._evaluate.basis import Basis
 from dolfinx_nn._evaluate.cpu import for_reuse
 from dolfinx_nn._evaluate.matrix import check_size, compress
@@ -160,7 +160,7 @@ class Points:
         return not (torch.equal(now, searched) or torch.allclose(now, searched, 0.0, 0.0, True))
 
     def _attach(self, x: Tensor) -> None:
-        self._given = x = x.double()
+        self._given = x = x if x.dtype is torch.float64 else x.double()
         if self._filled is not None:
             x = torch.where(self._filled, 0.0, x)
         # Autograd can tell whether a pass needs the gradient of a view, but not that of a leaf.
@@ -169,19 +169,23 @@ class Points:
     def _field(self, basis: Basis, c: Tensor, order: int, blend: Blend | None) -> Tensor:
         c = c if blend is None else c.flatten()
         space, batch, dtype, (n, gdim) = basis.space, c.shape[:-1], c.dtype, self.x.shape
+        reusable = order == 0 and self._tables is not None and blend is None
+        task = Task(basis, self.result, order, self._tabulated(basis) if reusable else None, blend)
+        shape = (*batch, n, *space.value_shape) + (gdim,) * order
+        if dtype is torch.float64 and order < 2:
+            if (y := direct(task, self.x, c, shape)) is not None:
+                return y
         if dtype.is_complex:
             c = torch.view_as_real(c.resolve_conj())
         if c.dtype not in (torch.float64, torch.float32):
             c = c.float()
-        reusable = order == 0 and self._tables is not None and blend is None
-        task = Task(basis, self.result, order, self._tabulated(basis) if reusable else None, blend)
         y = derivatives(task, self.x, c.reshape(math.prod(batch), task.ndofs, 1 + dtype.is_complex))
         if dtype.is_complex:
             y = torch.complex(y[:, 0], y[:, 1])
         if order > 1:
             distinct = partials(gdim, order)
             y = y[..., [distinct.index(tuple(sorted(a))) for a in product(*[range(gdim)] * order)]]
-        y = y.reshape((*batch, n, *space.value_shape) + (gdim,) * order)
+        y = y.reshape(shape)
         return y if y.dtype == dtype else y.to(dtype)
 
     def _tabulated(self, basis: Basis) -> list[Plan] | None:
