@@ -248,6 +248,31 @@ def test_a_poor_guess_does_not_end_newton_early(case):
     assert error(solve(guess=np.full(16, 45.0)), torch.ones(16)) < 1e-12
 
 
+@pytest.mark.parametrize(("nu", "speed"), [(1.0, 1.0), (1e21, 1e-9)])
+@pytest.mark.parametrize("linear", [False, True])
+def test_a_field_that_is_zero_is_not_taken_for_singular(msh, nu, speed, linear):
+    case = solves.channel(msh, linear)
+    W, shear = case.u.function_space, case.inputs[1]
+    shear.interpolate(lambda x: np.stack([speed * x[1], 0 * x[0]]))
+    walls = solves.side(W.sub(0), lambda x: x[0] < 2, shear.function_space)
+    level = fem.dirichletbc(0.0, W.sub(1).dofmap.list[0, :1], W.sub(1))
+    solve = dnn.Solver(*case._replace(bcs=[fem.dirichletbc(shear, walls, W.sub(0)), level]))
+    along, across, pressure = dnn.to_torch(case.u)([0.4, 0.3], solve(nu, shear.x.array)) / speed
+    assert max(abs(along - 0.3), abs(across), abs(pressure / nu)) < 1e-12
+
+
+def test_a_problem_without_a_solution_raises_from_any_guess(msh):
+    V, load = fem.functionspace(msh, ("P", 2)), fem.Constant(msh, 0.0)
+    u, v = fem.Function(V), ufl.TestFunction(V)
+    F = (ufl.inner(ufl.grad(u), ufl.grad(v)) - load * ufl.exp(u) * v) * ufl.dx
+    solve = dnn.Solver(F, u, [load], [fem.dirichletbc(0.0, solves.side(V, lambda x: x[0] < 2), V)])
+    # Bratu's problem has none beyond a load of 6.81.
+    for near in np.linspace(0, 6.7, 12):
+        for beyond in (7.0, 8.0, 9.0):
+            with pytest.raises(RuntimeError, match="did not converge"):
+                solve(beyond, guess=solve(near))
+
+
 def test_a_switch_on_the_unknown_is_not_taken_for_linear(case):
     u, v = case.u, case.F.arguments()[0]
     F = (u - ufl.conditional(u > 0.5, 2.0, 1.0)) * v * ufl.dx

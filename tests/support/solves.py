@@ -73,12 +73,12 @@ def heat(msh):
     return Case(F, u, [last, kappa], [fem.dirichletbc(0.0, side(V, left), V)]), source
 
 
-def channel(msh):
-    """Navier-Stokes flow, with the viscosity and the inflow as inputs."""
+def channel(msh, linear=False):
+    """Stokes or Navier-Stokes flow, with the viscosity and the inflow as inputs."""
     w = fem.Function(fem.functionspace(msh, fields.taylor_hood(msh, 2)))
     W, nu = w.function_space, fem.Constant(msh, 0.2)
     (u, p), (v, q) = ufl.split(w), ufl.TestFunctions(W)
-    F = nu * ufl.inner(ufl.grad(u), ufl.grad(v)) + ufl.inner(ufl.grad(u) * u, v)
+    F = nu * ufl.inner(ufl.grad(u), ufl.grad(v)) + int(not linear) * ufl.inner(ufl.grad(u) * u, v)
     F -= p * ufl.div(v) + q * ufl.div(u)
     inflow = fem.Function(W.sub(0).collapse()[0])
     inflow.interpolate(lambda x: np.stack([4 * x[1] * (1 - x[1]), 0 * x[0]]))

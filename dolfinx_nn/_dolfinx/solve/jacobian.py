@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import cast
 
 import numpy as np
@@ -12,13 +13,16 @@ from petsc4py import PETSc
 
 from dolfinx_nn._dolfinx.solve.equation import Equation
 from dolfinx_nn._dolfinx.solve.options import reason_name
-from dolfinx_nn._dolfinx.solve.refinement import NOISE, Fields, Uncertainty, refine
+from dolfinx_nn._dolfinx.solve.refinement import Fields, refine
 from dolfinx_nn._dolfinx.solve.variables import as_variable
 from dolfinx_nn._mpi.collectives import any_rank
 from dolfinx_nn._space import Floats
 
 # Within this relative change of the unknown, refining is cheaper than factorising again.
 _NEAR = 1e-3
+# Corrections that stay above this fraction of the solution are no rounding errors of a regular
+# system. For a singular one they are about as large as the solution.
+_NOISE = 1e-5
 # MUMPS's numbers of its smallest and largest pivots, after its scaling.
 _PIVOT_RANGE = 19, 21
 SINGULAR = (
@@ -107,9 +111,7 @@ class Jacobian:
             (regular or self._pivots_are_large()) and self._solves(x, b, transposed)
         ):
             return x
-        left = self._refine(x, b, transposed)
-        self.require_regular(suspect=left.by_field > NOISE)
-        if left.overall > NOISE:
+        if not self.is_rounding(self._refine(x, b, transposed), x, transposed):
             raise self._singular()
         return x
 
@@ -141,14 +143,31 @@ class Jacobian:
             message += " The matrix may be singular. If it is not, raise mat_mumps_icntl_14."
         raise self._singular() if "ZEROPIVOT" in cause else RuntimeError(message)
 
-    def require_regular(self, suspect: bool) -> None:
-        """Try a random right-hand side, for the first matrix and for any suspect one.
+    def is_rounding(self, errors: Floats, x: Floats, transposed: bool = False) -> bool:
+        """Whether rounding explains the errors in a solution's fields. Raises if singular."""
+        if not np.isfinite(errors).all():
+            return False
+        small = errors <= _NOISE * self.fields.sizes(x)
+        if not (small.all() and self._probed):
+            self.require_regular()
+        if small.any() and not small.all():
+            # A field that should be zero is all noise: the others' rounding, in its own units.
+            others = x * (self._random - 0.5)
+            for dofs in compress(self.fields.dofs, ~small):
+                others[dofs] = 0.0
+            rows = self._times(others, transposed) * (self._random - 0.5)
+            small |= errors <= 1e-12 * self.fields.sizes(self.apply_inverse(rows, transposed))
+        return bool(small.all())
+
+    def require_regular(self) -> None:
+        """Try a random right-hand side.
 
         Rounding hides most zero pivots, and the problem's own right-hand side may not excite them.
         """
-        if self.direct and (suspect or not self._probed):
+        if self.direct:
             b = np.where(self._equation.fixed, 0.0, self._random)
-            if self._refine(self.apply_inverse(b), b, False).by_field > NOISE:
+            errors = self._refine(x := self.apply_inverse(b), b, False)
+            if not (errors / _NOISE < np.maximum(self.fields.sizes(x), 1e-300)).all():
                 raise self._singular()
             self._probed = True
 
@@ -174,7 +193,7 @@ class Jacobian:
             by_row = sizes(residual / to_array(self._result)) <= 1e-14 * sizes(x)
         return bool(by_row.all() and sizes(residual).max() <= 1e-9 * sizes(b).max())
 
-    def _refine(self, x: Floats, b: Floats, transposed: bool) -> Uncertainty:
+    def _refine(self, x: Floats, b: Floats, transposed: bool) -> Floats:
         def correction(x: Floats) -> Floats:
             return self.apply_inverse(b - self._times(x, transposed), transposed)
 

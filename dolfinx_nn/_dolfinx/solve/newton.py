@@ -11,7 +11,7 @@ from petsc4py import PETSc
 from dolfinx_nn._dolfinx.solve.equation import Equation
 from dolfinx_nn._dolfinx.solve.jacobian import Jacobian, to_array
 from dolfinx_nn._dolfinx.solve.options import reason_name
-from dolfinx_nn._dolfinx.solve.refinement import NOISE, refine
+from dolfinx_nn._dolfinx.solve.refinement import refine
 from dolfinx_nn._mpi.collectives import any_rank
 from dolfinx_nn._space import Floats
 
@@ -19,6 +19,7 @@ _Reason = PETSc.SNES.ConvergedReason
 # After a step this small, which cut the residual as much, the old factors finish the solve.
 _CLOSE = 1e-2
 _RESTARTS = 8
+_ADVICE = "Try a better guess, or another snes_linesearch_type in petsc_options."
 
 
 class Newton:
@@ -39,16 +40,24 @@ class Newton:
         floor = 1e-12 * jacobian.fields.sizes(start).max()
         # SNES measures the residual against the first one. From a poor guess, it stops far away.
         for _ in range(_RESTARTS):
-            x = self._iterate(x)
+            x, code = self._iterate(x), self._reason()
             solution = np.where(self._equation.fixed, boundary, x)
-            if not jacobian.direct:
+            if code > 0 and not jacobian.direct:
                 return solution
-            if self._polish(solution, floor):
+            try:
+                # The line search also fails when the residual is down to rounding.
+                hopeful = code > 0 or (jacobian.direct and code == _Reason.DIVERGED_LINE_SEARCH)
+                converged = hopeful and self._polish(solution, floor)
+                if not hopeful and self._callbacks.assembled_at is not None:
+                    jacobian.require_regular()
+            except RuntimeError as error:
+                raise self._failure(str(error)) from None
+            if converged:
                 if for_derivatives and self._callbacks.skipped_at is not None:
                     self._assemble(solution)
                     jacobian.ksp.getPC().setUp()
                 return solution
-            if self._reason() < 0:
+            if code < 0:
                 break
         raise self._failure()
 
@@ -63,8 +72,7 @@ class Newton:
             self._assemble(x)
         last_step = None if skipped_at is None else x - skipped_at
         left = refine(x, correction, lambda: self._assemble(x), jacobian.fields, floor, last_step)
-        jacobian.require_regular(suspect=left.by_field > NOISE)
-        return left.overall <= NOISE
+        return jacobian.is_rounding(left, x)
 
     def _assemble(self, x: Floats) -> bool:
         self._callbacks.skipped_at = None
@@ -81,26 +89,19 @@ class Newton:
             # After an exception in a callback, Ctrl-C included, PETSc keeps the vectors locked.
             self._snes = self._new_solver()
             raise error.__cause__ or error from None
-        code = self._reason()
-        if code == _Reason.DIVERGED_LINEAR_SOLVE:
+        if self._reason() == _Reason.DIVERGED_LINEAR_SOLVE:
             jacobian.require_converged(jacobian.ksp)
-        # The line search also fails when the residual is down to rounding.
-        if code < 0 and not (jacobian.direct and code == _Reason.DIVERGED_LINE_SEARCH):
-            if self._callbacks.assembled_at is not None:
-                jacobian.require_regular(suspect=True)
-            raise self._failure()
         return to_array(self._x)
 
     def _reason(self) -> int:
         return cast(int, self._snes.getConvergedReason())
 
-    def _failure(self) -> RuntimeError:
+    def _failure(self, advice: str = _ADVICE) -> RuntimeError:
         code, steps = self._reason(), self._snes.getIterationNumber()
         cause = reason_name(_Reason, code) if code < 0 else "the corrections stopped shrinking"
         return RuntimeError(
             f"Newton's method did not converge: {cause} after {steps} steps, with a residual of "
-            f"{self._f.norm():.3g}. Try a better guess, or another snes_linesearch_type in "
-            "petsc_options."
+            f"{self._f.norm():.3g}. {advice}"
         )
 
     def _new_solver(self) -> PETSc.SNES:

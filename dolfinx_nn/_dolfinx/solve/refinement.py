@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from dolfinx import fem
@@ -15,16 +14,6 @@ _TARGET = 1e-12
 _SLOW = 0.1
 _MAX_STEPS = 40
 _TINY = 1e-290
-# Corrections that stay above this fraction of the solution are no rounding errors of a regular
-# system. For a singular one they are about as large as the solution.
-NOISE = 1e-5
-
-
-class Uncertainty(NamedTuple):
-    """The error that is left, relative to its own field and to the largest field."""
-
-    by_field: float
-    overall: float
 
 
 class Fields:
@@ -53,7 +42,7 @@ def refine(
     fields: Fields,
     floor: float = 0.0,
     last_step: Floats | None = None,
-) -> Uncertainty:
+) -> Floats:
     """Add corrections to ``x`` for as long as they shrink. Collective.
 
     Args:
@@ -63,24 +52,33 @@ def refine(
         fields: The fields of ``x``.
         floor: The size below which a field counts as zero.
         last_step: The correction that led to ``x``, if it came from the same factorisation.
+
+    Returns:
+        The size of the error that is left in each field.
     """
-    previous, refreshed = None if last_step is None else fields.sizes(last_step), np.inf
+    previous = None if last_step is None else fields.sizes(last_step)
+    refreshed, stalled = np.inf, False
     for _ in range(_MAX_STEPS):
         step = correction(x)
         x += step
-        sizes, scales = fields.sizes(step), fields.sizes(x)
+        sizes, scales = fields.sizes(step), np.maximum(fields.sizes(x), max(floor, _TINY))
         if not np.isfinite(scales).all():
-            return Uncertainty(np.inf, np.inf)
-        scales = np.maximum(scales, max(floor, _TINY))
+            return np.full_like(sizes, np.inf)
+        if (sizes > _SLOW * scales).all():
+            return sizes
         now = (sizes / scales).max()
-        rate = 1.0 if previous is None else now / max((previous / scales).max(), now, _TINY)
+        # A step that was larger than the solution says no more about the rate than one as large.
+        before = now if previous is None else min((previous / scales).max(), 1.0)
+        rate = now / max(before, now, _TINY)
         if now * rate <= _TARGET:
-            return Uncertainty(_TARGET, _TARGET)
-        if previous is not None and rate > _SLOW:
-            if now <= 1e3 * _TARGET or now > refreshed / 2 or not refresh():
-                sizes = np.maximum(sizes, previous)
-                break
+            return np.zeros_like(sizes)
+        if previous is None or rate <= _SLOW:
+            previous = sizes
+        elif stalled or now <= 1e3 * _TARGET:
+            # One correction alone may be small by chance.
+            return np.maximum(sizes, previous) if stalled else sizes
+        elif now <= refreshed / 2 and refresh():
             previous, refreshed = None, now
         else:
-            previous = sizes
-    return Uncertainty((sizes / scales).max(), sizes.max() / scales.max())
+            previous, stalled = sizes, True
+    return sizes
