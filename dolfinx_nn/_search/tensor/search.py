@@ -61,7 +61,7 @@ def locate(index: TensorIndex, x: Tensor, eps: float, reach: float = 0.0) -> Loc
 
 
 def _finish(index: TensorIndex, x: Vector, start: Walk, rounding: float, reach: float) -> Results:
-    _, found, cells, X = walk(index, x, rounding, start)
+    found, cells, X = walk(index, x, rounding, start)[1:4]
     finite = v.dot(x, x) < math.inf
     lost = ~(found & finite)
     results = Results(lost & finite, torch.where(lost, -1, cells), X, lost.long() * OUTSIDE)

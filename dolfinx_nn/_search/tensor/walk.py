@@ -29,12 +29,15 @@ class Walk(NamedTuple):
         found: Which are in the cell that owns them.
         cells: The cell that each is in or moves to, or -1.
         X: The reference coordinates of those that are found.
+        slack: How far beyond the approximation of a bent cell a point may stop. Those
+            approximations overlap and leave gaps, so it grows, to end a walk to and fro.
     """
 
     active: Tensor
     found: Tensor
     cells: Tensor
     X: Vector
+    slack: Tensor | None = None
 
 
 class _Seeds(NamedTuple):
@@ -45,19 +48,24 @@ class _Seeds(NamedTuple):
 def first_step(index: TensorIndex, x: Vector, rounding: float) -> Walk:
     """Test each point's seed in the coarsest grid. A point without one keeps that bin's entry."""
     seeds = _seed(index, x, index.grids[0].unbind(0)).cells
-    state = _step(rounding, index, x, seeds.clamp(min=0))
-    return state._replace(cells=torch.where((seeds < 0) & ~state.found, seeds, state.cells))
+    state = _test(rounding, index, x, seeds.clamp(min=0), None)
+    return state._replace(cells=torch.where(state.found, state.cells, seeds))
 
 
 def walk(index: TensorIndex, x: Vector, rounding: float, state: Walk) -> Walk:
     """Go on with points that the first step did not find. Most that are off the boundary arrive."""
-    active, cells = state.active, state.cells
+    seeds, margins = state.cells, c.margins(index, state.X)
+    seeded = state._replace(
+        active=reduce(torch.minimum, margins) < -CLEAR, cells=seeds.clamp(min=0)
+    )
+    active, _, cells = _moved(index, seeded, margins)[:3]
+    cells = torch.where(seeds < 0, seeds, cells)
     if len(index.grids) > 1:
         active = active | (cells < -1)
         cells = repeat(_nested_seed, _LEVELS, index, x, _Seeds(cells < -1, cells)).cells
     state = state._replace(active=active & (cells >= 0), cells=cells)
-    state = repeat(partial(_next_step, rounding), _STEPS, index, x, state)
-    state = state._replace(active=~state.found & (cells >= 0))
+    state = repeat(partial(_step, rounding), _STEPS, index, x, state)
+    state = state._replace(active=~state.found & (cells >= 0), slack=None)
     cross = _claim if index.kind.affine else _invert
     return repeat(partial(cross, rounding), _CROSSINGS, index, x, state)
 
@@ -80,29 +88,36 @@ def _nested_seed(index: TensorIndex, x: Vector, seeds: _Seeds) -> _Seeds:
     return _seed(index, x, v.lookup(index.grids, -2 - seeds.cells))
 
 
-def _moved(index: TensorIndex, state: Walk, margins: Tensor) -> Walk:
+def _moved(index: TensorIndex, state: Walk, margins: Vector) -> Walk:
     """Let the active points cross the facet of their least margin, if it has a neighbour."""
-    ahead = index.neighbours[state.cells * len(margins) + margins.argmin(0)].long()
+    # Compiled, this takes a fraction of the time of argmin.
+    least, places = reduce(torch.minimum, margins), state.cells * len(margins)
+    place = places
+    for facet, margin in enumerate(margins[1:], 1):
+        place = torch.where(margin == least, places + facet, place)
+    ahead = index.neighbours[place].long()
     moving = state.active & (ahead >= 0)
     return state._replace(active=moving, cells=torch.where(moving, ahead, state.cells))
 
 
-def _step(rounding: float, index: TensorIndex, x: Vector, cells: Tensor) -> Walk:
+def _test(
+    rounding: float, index: TensorIndex, x: Vector, cells: Tensor, slack: Tensor | None
+) -> Walk:
     """Test the affine approximation of each point's cell."""
     frame = c.in_frame(index, x, cells)
-    margins = c.margins(index, frame.X)
-    least = reduce(torch.minimum, margins)
-    found, beyond = c.within(index, frame.X, -CLEAR), least < -CLEAR
+    least = reduce(torch.minimum, c.margins(index, frame.X))
+    found, beyond = least > CLEAR, least < -CLEAR
     if frame.bend is not None:
-        # The approximations of bent cells overlap and leave gaps.
-        found, beyond = found & (frame.bend == 0.0), least < -CLEAR - 0.5 * frame.bend
+        slack = torch.zeros_like(least) if slack is None else slack + 0.5 * frame.bend
+        found, beyond = found & (frame.bend == 0.0), least < -CLEAR - slack
     if frame.height is not None:
         found = found & (frame.height <= rounding * v.largest(x))
-    return _moved(index, Walk(beyond, found, cells, frame.X), torch.stack(margins))
+    return Walk(beyond, found, cells, frame.X, slack)
 
 
-def _next_step(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk:
-    return _step(rounding, index, x, state.cells)
+def _step(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk:
+    state = _test(rounding, index, x, state.cells, state.slack)
+    return _moved(index, state, c.margins(index, state.X))
 
 
 def _invert(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk:
@@ -114,7 +129,7 @@ def _invert(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk
     found = converged & (least > CLEAR) if frame.height is None else torch.zeros_like(converged)
     doubtful = Walk(converged & ~found & (least >= -CLEAR), found, state.cells, X)
     state = on_active(partial(_claim, rounding), index, x, doubtful)
-    onward = _moved(index, state._replace(active=least < -CLEAR), torch.stack(margins))
+    onward = _moved(index, state._replace(active=least < -CLEAR), margins)
     return onward._replace(active=onward.active | state.active)
 
 
@@ -134,4 +149,4 @@ def _claim(rounding: float, index: TensorIndex, x: Vector, state: Walk) -> Walk:
     found = (
         held if height is None or len(X) == len(x) else held & (height <= rounding * v.largest(x))
     )
-    return _moved(index, Walk(~held, found, state.cells, X), claims)
+    return _moved(index, Walk(~held, found, state.cells, X), claims.unbind(0))
