@@ -15,9 +15,10 @@ import dolfinx_nn as dnn
 from dolfinx import fem, mesh
 from dolfinx_nn import to_troch  # error
 from torch import Tensor
+from ufl.core.expr import Expr
 
 
-def use(u: fem.Function, msh: mesh.Mesh) -> None:
+def use(u: fem.Function, msh: mesh.Mesh, e: Expr) -> None:
     net = dnn.to_torch(u)
     assert_type(net, dnn.Network)
     assert_type(net.at([[0.0, 0.0]]).matrix(), Tensor)
@@ -27,6 +28,11 @@ def use(u: fem.Function, msh: mesh.Mesh) -> None:
     assert_type(dnn.verify(net, u).ok, bool)
     assert_type(dnn.refine_geometric(msh, [(0, 0)], 3), dnn.Refinement)
     assert_type(dnn.__version__, str)
+    assert_type(dnn.to_torch(e, tolerance=0.1), dnn.Expression)
+    assert_type(dnn.to_torch([u], times=[0.0])[0], dnn.Network)
+    assert_type(dnn.to_torch({"u": u, "e": e})([[0.0]]), dict[str, Tensor])
+    assert_type(net.moved(net).frozen(), dnn.Network)
+    dnn.to_torch(u, times=[0.0])  # error
     net.outside = "nearby"  # error
     dnn.to_torch(u, gahter=False)  # error
     dnn.save(net, 3)  # error

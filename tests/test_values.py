@@ -38,15 +38,26 @@ def test_distorted_and_curved_cells(cell, order):
     assert dnn.verify(net, u).ok
 
 
-@pytest.mark.parametrize("cell", ["triangle", "tetrahedron", "quadrilateral"])
-@pytest.mark.parametrize("variant", [v for v in basix.LagrangeVariant.__members__ if v != "unset"])
-@pytest.mark.parametrize("broken", [False, True])
+def basix_has(cell, variant, broken):
+    if variant == "bernstein":
+        return not broken and cell != "quadrilateral"
+    # These have no nodes on the cell's boundary.
+    return broken or not variant.startswith(("chebyshev_", "gl_", "legendre"))
+
+
+@pytest.mark.parametrize(
+    ("cell", "variant", "broken"),
+    [
+        (cell, variant, broken)
+        for cell in ("triangle", "tetrahedron", "quadrilateral")
+        for variant in basix.LagrangeVariant.__members__
+        for broken in (False, True)
+        if variant != "unset" and basix_has(cell, variant, broken)
+    ],
+)
 def test_variants(cell, variant, broken):
     msh = meshes.box(COMM, cell, 2, shuffle=True)
-    try:
-        u = fields.random(msh, 4, variant=variant, discontinuous=broken)
-    except RuntimeError:
-        pytest.skip("Basix has no such element.")
+    u = fields.random(msh, 4, variant=variant, discontinuous=broken)
     net = dnn.to_torch(u)
     assert_equals(net, u)
     assert dnn.verify(net, u).ok
