@@ -1,15 +1,15 @@
 # The public names. Type checkers read this file, and the package imports from it on first use.
-from ._dolfinx.convert import to_torch as to_torch
-from ._dolfinx.entities import entities as entities
-from ._dolfinx.interpolate import to_function as to_function
+from ._dolfinx.convert.api import to_torch as to_torch
+from ._dolfinx.convert.entities import entities as entities
+from ._dolfinx.interpolate.api import to_function as to_function
 from ._dolfinx.refine.driver import Refinement as Refinement
 from ._dolfinx.refine.driver import refine_geometric as refine_geometric
 from ._dolfinx.refine.singularities import singularities as singularities
-from ._dolfinx.report import Report as Report
 from ._dolfinx.results.api import read_result as read_result
 from ._dolfinx.solve.residual import residual_loss as residual_loss
 from ._dolfinx.solve.solver import Solver as Solver
 from ._dolfinx.verify import verify as verify
+from ._dolfinx.verify.report import Report as Report
 from ._files.api import load as load
 from ._files.api import save as save
 from ._files.onnx import export_onnx as export_onnx

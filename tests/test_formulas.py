@@ -10,7 +10,7 @@ import torch
 import ufl
 from ufl.algorithms import expand_derivatives
 
-from dolfinx_nn._dolfinx.translate import translate
+from dolfinx_nn._dolfinx.convert.translate import translate
 from dolfinx_nn._expressions import portable
 from dolfinx_nn._expressions.bessel import bessel
 from dolfinx_nn._expressions.derivatives import jacobian

@@ -13,7 +13,7 @@ from torch import func
 from torch.optim import swa_utils
 
 import dolfinx_nn as dnn
-from support import fields, meshes
+from support import meshes
 from support.fields import distance
 
 X = torch.from_numpy(np.random.default_rng(0).uniform(0.05, 0.95, (6, 2)))

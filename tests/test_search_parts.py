@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from dolfinx_nn._dolfinx.extract import extract_mesh
+from dolfinx_nn._dolfinx.convert.extract import extract_mesh
 from dolfinx_nn._geometry.geometry import build_geometry
 from dolfinx_nn._geometry.neighbours import neighbours
 from dolfinx_nn._reference.cells import CELLS

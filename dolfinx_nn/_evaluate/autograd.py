@@ -21,8 +21,8 @@ from torch import Tensor
 from dolfinx_nn._evaluate import tensor
 from dolfinx_nn._evaluate.backend import Backend, choose
 from dolfinx_nn._evaluate.chain import contract, next_derivatives
-from dolfinx_nn._evaluate.cpu import evaluate
-from dolfinx_nn._evaluate.job import NO_STEPS, Steps
+from dolfinx_nn._evaluate.kernels.cpu import evaluate
+from dolfinx_nn._evaluate.kernels.job import NO_STEPS, Steps
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import Located
 from dolfinx_nn._symbolic.programs import partials
@@ -98,7 +98,7 @@ def _run(task: Task, backend: Backend, c: Tensor) -> Tensor:
     if backend is Backend.CPU:
         _on_cpu(task, as_array(c), out := np.empty(shape), False)
         return torch.from_numpy(out)
-    from dolfinx_nn._evaluate import cuda
+    from dolfinx_nn._evaluate.kernels import cuda
 
     cuda.evaluate(task, c, results := c.new_empty(shape, dtype=torch.float64), False)
     return results
@@ -166,7 +166,7 @@ class _Transposed(torch.autograd.Function):
         _keep(ctx, x, weights, task)
         shape = weights.shape[0], task.ndofs, weights.shape[1]
         if backend is Backend.CUDA:
-            from dolfinx_nn._evaluate import cuda
+            from dolfinx_nn._evaluate.kernels import cuda
 
             cuda.evaluate(task, sums := weights.new_zeros(shape), weights, True)
             return sums

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.plan import Layout, Mixing, Plan, plan
+from dolfinx_nn._evaluate.kernels.plan import Layout, Mixing, Plan, plan
 from dolfinx_nn._evaluate.tables import PerDevice, to_tensor
 from dolfinx_nn._space import SCALAR, Ints, Space
 from dolfinx_nn._symbolic.interpreter import Program

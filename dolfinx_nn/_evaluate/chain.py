@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.products import add_products
+from dolfinx_nn._evaluate.kernels.products import add_products
 from dolfinx_nn._evaluate.trilinear import Shapes, partial
 from dolfinx_nn._space import Ints
 from dolfinx_nn._symbolic.programs import partials

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from dolfinx_nn._evaluate.autograd import derivatives, direct
 from dolfinx_nn._evaluate.basis import Basis
-from dolfinx_nn._evaluate.cpu import for_reuse
+from dolfinx_nn._evaluate.kernels.cpu import for_reuse
+from dolfinx_nn._evaluate.kernels.plan import Plan
 from dolfinx_nn._evaluate.matrix import check_size, compress
 from dolfinx_nn._evaluate.outside import Outside
-from dolfinx_nn._evaluate.plan import Plan
 from dolfinx_nn._evaluate.search import SearchResult
 from dolfinx_nn._evaluate.task import Blend, Task
 from dolfinx_nn._evaluate.tensor import basis_rows

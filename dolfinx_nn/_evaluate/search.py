@@ -99,7 +99,7 @@ def _run(
 ) -> tuple[Tensor, ...]:
     domain = _domains[int(handle)]
     if uses_cuda_kernels(x):
-        from dolfinx_nn._evaluate import cuda
+        from dolfinx_nn._evaluate.kernels import cuda
 
         cells, X, states = cuda.locate(domain.index, x, eps, reach)
     elif x.is_cpu:

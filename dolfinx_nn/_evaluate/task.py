@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate.basis import Basis
-from dolfinx_nn._evaluate.plan import Plan
+from dolfinx_nn._evaluate.kernels.plan import Plan
 from dolfinx_nn._evaluate.search import SearchResult
 
 

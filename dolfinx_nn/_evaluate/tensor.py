@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.plan import Layout, Mixing
+from dolfinx_nn._evaluate.kernels.plan import Layout, Mixing
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import INSIDE
 from dolfinx_nn._search.tensor.loops import run

@@ -100,7 +100,7 @@ class Fields(Composite):
         if not isinstance(fields, Mapping) or fields.keys() != series.keys():
             raise ValueError(f"A step is a dict with the keys {list(series)}.")
         with needs_dolfinx("Appending a step"):
-            from dolfinx_nn._dolfinx.steps import append
+            from dolfinx_nn._dolfinx.convert.steps import append
         append([(series[name], fields[name]) for name in series], t)
 
     if TYPE_CHECKING:

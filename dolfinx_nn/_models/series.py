@@ -71,7 +71,7 @@ class Series(Composite, Generic[Step]):
         if self.named:
             raise TypeError("This series is one of several named fields. Append to those.")
         with needs_dolfinx("Appending a step"):
-            from dolfinx_nn._dolfinx.steps import append
+            from dolfinx_nn._dolfinx.convert.steps import append
         append([(self, u)], t)
 
     def forward(self, x: TensorLike, t: TensorLike | float | None = None) -> Tensor:

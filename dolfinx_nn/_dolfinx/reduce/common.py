@@ -11,7 +11,7 @@ from dolfinx import fem
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from dolfinx_nn._dolfinx.extract import leaves
+from dolfinx_nn._dolfinx.convert.extract import leaves
 from dolfinx_nn._mpi.collectives import raise_together
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from dolfinx import fem
 from ufl.algorithms.analysis import extract_coefficients, extract_constants
 from ufl.core.expr import Expr
 
-from dolfinx_nn._dolfinx.extract import geometry_dofmap
+from dolfinx_nn._dolfinx.convert.extract import geometry_dofmap
 from dolfinx_nn._dolfinx.reduce.candidates import Rows, Trials, draw_rows
 from dolfinx_nn._dolfinx.reduce.expansion import EXACT, Sampler, expand, joined
 from dolfinx_nn._dolfinx.reduce.integrands import Variables

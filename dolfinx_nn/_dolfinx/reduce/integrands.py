@@ -12,9 +12,9 @@ from ufl.algorithms import compute_form_data
 from ufl.core.expr import Expr
 from ufl.corealg.traversal import unique_post_traversal
 
+from dolfinx_nn._dolfinx.convert.translate import translate
 from dolfinx_nn._dolfinx.reduce.quadrature import Quadrature
 from dolfinx_nn._dolfinx.reduce.terminals import MODIFIERS, OF_NODES, Entry
-from dolfinx_nn._dolfinx.translate import translate
 from dolfinx_nn._expressions.builder import Builder
 from dolfinx_nn._expressions.derivatives import jacobian
 from dolfinx_nn._expressions.graph import Call, Graph, Input

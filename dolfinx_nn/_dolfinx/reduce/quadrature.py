@@ -11,7 +11,7 @@ import ufl
 from dolfinx import fem, mesh
 from dolfinx.fem.forms import get_integration_domains
 
-from dolfinx_nn._dolfinx.extract import geometry_dofmap
+from dolfinx_nn._dolfinx.convert.extract import geometry_dofmap
 from dolfinx_nn._dolfinx.reduce.terminals import Side
 from dolfinx_nn._space import Floats, Ints
 

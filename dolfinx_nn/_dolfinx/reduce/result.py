@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dolfinx_nn._dolfinx.extract import extract
+from dolfinx_nn._dolfinx.convert.extract import extract
 from dolfinx_nn._dolfinx.reduce.candidates import gathered
 from dolfinx_nn._dolfinx.reduce.family import Family
 from dolfinx_nn._dolfinx.reduce.reduction import Reduced

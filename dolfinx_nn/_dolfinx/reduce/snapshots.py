@@ -9,7 +9,7 @@ import numpy as np
 from dolfinx import fem
 from mpi4py import MPI
 
-from dolfinx_nn._dolfinx.extract import extract, unpack
+from dolfinx_nn._dolfinx.convert.extract import extract, unpack
 from dolfinx_nn._dolfinx.inner import Gram, inner_product
 from dolfinx_nn._dolfinx.reduce.common import field_masks, on_root, scaled_h1
 from dolfinx_nn._inputs import TensorLike

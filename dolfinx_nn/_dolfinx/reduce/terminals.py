@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from ufl import classes
 from ufl.core.expr import Expr
 
-from dolfinx_nn._dolfinx.extract import coordinate_element, geometry_dofmap, leaves
+from dolfinx_nn._dolfinx.convert.extract import coordinate_element, geometry_dofmap, leaves
 from dolfinx_nn._space import Floats, Ints
 
 MODIFIERS = (classes.Restricted, classes.ReferenceGrad, classes.ReferenceValue)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from dolfinx.mesh import Mesh
 
-from dolfinx_nn._dolfinx.extract import geometry_dofmap
+from dolfinx_nn._dolfinx.convert.extract import geometry_dofmap
 from dolfinx_nn._dolfinx.refine.topology import geometry_element
 from dolfinx_nn._space import Floats, Ints
 

@@ -8,7 +8,7 @@ import ufl
 from dolfinx import graph
 from dolfinx.mesh import GhostMode, Mesh, create_cell_partitioner, create_mesh
 
-from dolfinx_nn._dolfinx.extract import geometry_dofmap
+from dolfinx_nn._dolfinx.convert.extract import geometry_dofmap
 from dolfinx_nn._dolfinx.refine.cells import Cells
 from dolfinx_nn._dolfinx.refine.distributed import Nodes
 from dolfinx_nn._dolfinx.refine.topology import geometry_element

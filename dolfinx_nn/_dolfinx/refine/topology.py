@@ -5,7 +5,7 @@ import numpy as np
 from dolfinx.fem import CoordinateElement
 from dolfinx.mesh import Mesh
 
-from dolfinx_nn._dolfinx.extract import geometry_dofmap
+from dolfinx_nn._dolfinx.convert.extract import geometry_dofmap
 from dolfinx_nn._space import Ints
 
 

@@ -10,7 +10,7 @@ from typing import Unpack
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
-from dolfinx_nn._dolfinx.convert import to_torch
+from dolfinx_nn._dolfinx.convert.api import to_torch
 from dolfinx_nn._dolfinx.results.files import read_contents
 from dolfinx_nn._dolfinx.results.request import Contents, ElementHints
 from dolfinx_nn._models.fields import Fields

@@ -11,7 +11,7 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from dolfinx_nn._dolfinx.interpolate import Interpolation
+from dolfinx_nn._dolfinx.interpolate.api import Interpolation
 from dolfinx_nn._dolfinx.solve.variables import ConstantVariable, FunctionVariable, Variable
 from dolfinx_nn._layers.layered import Layered
 from dolfinx_nn._mpi.backward import exchanges

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from dolfinx import fem, mesh
 
-from dolfinx_nn._dolfinx.extract import coordinate_element, geometry_dofmap
+from dolfinx_nn._dolfinx.convert.extract import coordinate_element, geometry_dofmap
 from dolfinx_nn._mpi.collectives import any_rank
 from dolfinx_nn._space import Floats, Ints
 

@@ -9,9 +9,9 @@ import numpy as np
 from basix.finite_element import FiniteElement
 from dolfinx import geometry, la, mesh
 
-from dolfinx_nn._dolfinx.elements import basix_element
-from dolfinx_nn._dolfinx.extract import coordinate_element, extract_mesh
-from dolfinx_nn._dolfinx.limits import EPS, inverse_sizes, reference_rounding
+from dolfinx_nn._dolfinx.convert.elements import basix_element
+from dolfinx_nn._dolfinx.convert.extract import coordinate_element, extract_mesh
+from dolfinx_nn._dolfinx.interpolate.limits import EPS, inverse_sizes, reference_rounding
 from dolfinx_nn._geometry.geometry import build_geometry
 from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._reference.quadrature import random_points

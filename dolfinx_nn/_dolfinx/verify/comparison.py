@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from mpi4py import MPI
 
-from dolfinx_nn._dolfinx.limits import CLEARANCE
-from dolfinx_nn._dolfinx.report import Check, merge
+from dolfinx_nn._dolfinx.interpolate.limits import CLEARANCE
 from dolfinx_nn._dolfinx.verify.cells import Cells
+from dolfinx_nn._dolfinx.verify.report import Check, merge
 from dolfinx_nn._dolfinx.verify.truth import Places, Truth
 from dolfinx_nn._mpi.collectives import allgather_rows, any_rank, raise_together
 from dolfinx_nn._space import Floats, Ints, Mask

@@ -12,13 +12,13 @@ from dolfinx import fem, mesh
 from torch import Tensor, nn
 from ufl.core.expr import Expr
 
-from dolfinx_nn._dolfinx.converter import common_mesh
-from dolfinx_nn._dolfinx.extract import Source, check_cell_type, extract, leaves, unpack
-from dolfinx_nn._dolfinx.report import Report, merge
-from dolfinx_nn._dolfinx.sampling import Sampler, sampler_of
+from dolfinx_nn._dolfinx.convert.converter import common_mesh
+from dolfinx_nn._dolfinx.convert.extract import Source, check_cell_type, extract, leaves, unpack
+from dolfinx_nn._dolfinx.interpolate.sampling import Sampler, sampler_of
 from dolfinx_nn._dolfinx.verify.cells import Cells
 from dolfinx_nn._dolfinx.verify.comparison import Comparison, Evaluate
 from dolfinx_nn._dolfinx.verify.expression import ExpressionTruth
+from dolfinx_nn._dolfinx.verify.report import Report, merge
 from dolfinx_nn._dolfinx.verify.truth import FunctionTruth, Leaf, TagTruth, Truth, with_ghosts
 from dolfinx_nn._mpi.collectives import raise_together
 from dolfinx_nn._mpi.partition import Numbering

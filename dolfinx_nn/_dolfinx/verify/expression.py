@@ -9,7 +9,7 @@ from mpi4py import MPI
 from ufl.algorithms import extract_coefficients
 from ufl.algorithms.analysis import extract_constants
 
-from dolfinx_nn._dolfinx.sampling import Precision
+from dolfinx_nn._dolfinx.interpolate.sampling import Precision
 from dolfinx_nn._dolfinx.verify.cells import Cells
 from dolfinx_nn._dolfinx.verify.truth import Expected, Places
 from dolfinx_nn._space import Floats, Ints

@@ -9,9 +9,9 @@ import numpy as np
 from dolfinx import fem, la, mesh
 from mpi4py import MPI
 
-from dolfinx_nn._dolfinx.elements import basix_element
-from dolfinx_nn._dolfinx.extract import stored_components
-from dolfinx_nn._dolfinx.sampling import Precision
+from dolfinx_nn._dolfinx.convert.elements import basix_element
+from dolfinx_nn._dolfinx.convert.extract import stored_components
+from dolfinx_nn._dolfinx.interpolate.sampling import Precision
 from dolfinx_nn._dolfinx.verify.cells import Cells, table
 from dolfinx_nn._space import RANKS, Block, Floats, Ints, Mask
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dolfinx_nn._evaluate.job import Job, Reals
-from dolfinx_nn._evaluate.plan import Layout, Mixing
+from dolfinx_nn._evaluate.kernels.job import Job, Reals
+from dolfinx_nn._evaluate.kernels.plan import Layout, Mixing
 from dolfinx_nn._jit.compile import inline, unsigned
 from dolfinx_nn._jit.simd import LANES, prefetch
 from dolfinx_nn._space import Floats, Ints

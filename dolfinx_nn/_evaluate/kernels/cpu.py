@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dolfinx_nn._evaluate.by_cell import gather_by_cell, pays
-from dolfinx_nn._evaluate.job import NO_STEPS, Job, Places, Reals, Steps
-from dolfinx_nn._evaluate.lanes import gather, scatter
-from dolfinx_nn._evaluate.plan import NO_DOFMAP, NO_MATRIX, Layout, Plan
-from dolfinx_nn._evaluate.products import multiply
+from dolfinx_nn._evaluate.kernels.by_cell import gather_by_cell, pays
+from dolfinx_nn._evaluate.kernels.job import NO_STEPS, Job, Places, Reals, Steps
+from dolfinx_nn._evaluate.kernels.lanes import gather, scatter
+from dolfinx_nn._evaluate.kernels.plan import NO_DOFMAP, NO_MATRIX, Layout, Plan
+from dolfinx_nn._evaluate.kernels.products import multiply
 from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._jit.simd import LANES, workspace
 from dolfinx_nn._jit.threads import in_chunks, workers

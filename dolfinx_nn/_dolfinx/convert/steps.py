@@ -11,9 +11,9 @@ from dolfinx import fem, mesh
 from torch import Tensor
 from ufl.core.expr import Expr
 
-from dolfinx_nn._dolfinx.converter import common_mesh
-from dolfinx_nn._dolfinx.extract import extract
-from dolfinx_nn._dolfinx.formulas import split
+from dolfinx_nn._dolfinx.convert.converter import common_mesh
+from dolfinx_nn._dolfinx.convert.extract import extract
+from dolfinx_nn._dolfinx.convert.formulas import split
 from dolfinx_nn._models.expression import Expression
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._models.series import Series

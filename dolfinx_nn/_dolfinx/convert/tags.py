@@ -8,8 +8,8 @@ import basix
 import numpy as np
 from dolfinx import fem, mesh
 
-from dolfinx_nn._dolfinx.entities import entities
-from dolfinx_nn._dolfinx.extract import extract
+from dolfinx_nn._dolfinx.convert.entities import entities
+from dolfinx_nn._dolfinx.convert.extract import extract
 from dolfinx_nn._mpi.collectives import allgather_rows, raise_together
 from dolfinx_nn._mpi.partition import Partition
 

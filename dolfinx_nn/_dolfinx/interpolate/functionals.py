@@ -9,9 +9,14 @@ import torch
 from dolfinx import fem
 from torch import Tensor
 
-from dolfinx_nn._dolfinx.elements import UflElement, basix_element, transformations, value_map
-from dolfinx_nn._dolfinx.extract import cell_dofs, dof_numbering, leaves, stored_components
-from dolfinx_nn._dolfinx.limits import Samples, from_inside
+from dolfinx_nn._dolfinx.convert.elements import (
+    UflElement,
+    basix_element,
+    transformations,
+    value_map,
+)
+from dolfinx_nn._dolfinx.convert.extract import cell_dofs, dof_numbering, leaves, stored_components
+from dolfinx_nn._dolfinx.interpolate.limits import Samples, from_inside
 from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._space import RANKS, SCALAR, Floats, Ints, Mask, Mesh, Transformations, ValueMap
 from dolfinx_nn._symbolic.tabulate import images, jacobians

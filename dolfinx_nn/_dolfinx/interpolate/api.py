@@ -11,8 +11,8 @@ from dolfinx import fem
 from mpi4py import MPI
 from torch import Tensor
 
-from dolfinx_nn._dolfinx.elements import is_polynomial
-from dolfinx_nn._dolfinx.extract import (
+from dolfinx_nn._dolfinx.convert.elements import is_polynomial
+from dolfinx_nn._dolfinx.convert.extract import (
     check_cell_type,
     dof_numbering,
     extract,
@@ -20,9 +20,9 @@ from dolfinx_nn._dolfinx.extract import (
     leaves,
     orientations,
 )
-from dolfinx_nn._dolfinx.functionals import Functionals
-from dolfinx_nn._dolfinx.matching import matching_dofs
-from dolfinx_nn._dolfinx.sampling import Sampled, sampler_of
+from dolfinx_nn._dolfinx.interpolate.functionals import Functionals
+from dolfinx_nn._dolfinx.interpolate.matching import matching_dofs
+from dolfinx_nn._dolfinx.interpolate.sampling import Sampled, sampler_of
 from dolfinx_nn._evaluate.basis import Basis
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._mpi.collectives import any_rank, raise_together

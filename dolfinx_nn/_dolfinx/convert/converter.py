@@ -9,9 +9,9 @@ import numpy as np
 from dolfinx import fem, mesh
 from ufl.core.expr import Expr
 
-from dolfinx_nn._dolfinx.extract import Source, extract, unpack
-from dolfinx_nn._dolfinx.formulas import cellwise, meshes, split
-from dolfinx_nn._dolfinx.tags import extract_tags
+from dolfinx_nn._dolfinx.convert.extract import Source, extract, unpack
+from dolfinx_nn._dolfinx.convert.formulas import cellwise, meshes, split
+from dolfinx_nn._dolfinx.convert.tags import extract_tags
 from dolfinx_nn._evaluate.domain import Domain
 from dolfinx_nn._inputs import TensorLike
 from dolfinx_nn._models.composite import Fixed

@@ -10,8 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from dolfinx_nn._evaluate.collect import CACHED, collect, collect_steps, distribute, look_through
-from dolfinx_nn._evaluate.job import Job, Reals
+from dolfinx_nn._evaluate.kernels.collect import (
+    CACHED,
+    collect,
+    collect_steps,
+    distribute,
+    look_through,
+)
+from dolfinx_nn._evaluate.kernels.job import Job, Reals
 from dolfinx_nn._jit.compile import inline, jit, unsigned
 from dolfinx_nn._jit.simd import LANES, prefetch_run, split_workspace, vectors
 from dolfinx_nn._jit.tiles import add_lanes, load_lanes, store_lanes

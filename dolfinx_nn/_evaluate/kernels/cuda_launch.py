@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate.pointwise import add_at
+from dolfinx_nn._evaluate.kernels.pointwise import add_at
 from dolfinx_nn._jit import vectors
 from dolfinx_nn._jit.simd import choose
 from dolfinx_nn._search.tree import DEPTH, Stack

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from dolfinx_nn._evaluate import pointwise
-from dolfinx_nn._evaluate.cuda_launch import launch, upload
-from dolfinx_nn._evaluate.job import Places
+from dolfinx_nn._evaluate.kernels import pointwise
+from dolfinx_nn._evaluate.kernels.cuda_launch import launch, upload
+from dolfinx_nn._evaluate.kernels.job import Places
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._jit.unrolled import height, packed
 from dolfinx_nn._search.cells import table_height
@@ -50,7 +50,7 @@ def locate(index: Index, x: Tensor, eps: float, reach: float) -> tuple[Tensor, T
 
 
 def evaluate(task: Task, c: Tensor, out: Tensor, transposed: bool) -> None:
-    """:func:`dolfinx_nn._evaluate.cpu.evaluate` for all blocks, with tensors for arrays."""
+    """:func:`dolfinx_nn._evaluate.kernels.cpu.evaluate` for all blocks, with tensors for arrays."""
     domain, device, (cells, X, _) = task.basis.domain, c.device, task.result.located
     kind, points = domain.kind, torch.as_tensor(X)
     table = domain.frames(device).inverse_jacobians if kind.affine else domain.maps(device).table

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dolfinx_nn._evaluate.job import Job, Reals
+from dolfinx_nn._evaluate.kernels.job import Job, Reals
 from dolfinx_nn._jit.compile import jit, unsigned
 from dolfinx_nn._jit.simd import LANES, prefetch, split_workspace, workspace
 from dolfinx_nn._jit.threads import in_chunks

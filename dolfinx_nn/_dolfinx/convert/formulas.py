@@ -10,8 +10,8 @@ from ufl import classes
 from ufl.core.expr import Expr
 from ufl.corealg.traversal import traverse_unique_terminals
 
-from dolfinx_nn._dolfinx.extract import coordinate_element
-from dolfinx_nn._dolfinx.translate import translate
+from dolfinx_nn._dolfinx.convert.extract import coordinate_element
+from dolfinx_nn._dolfinx.convert.translate import translate
 from dolfinx_nn._expressions.builder import Builder
 from dolfinx_nn._expressions.graph import Graph, Input
 from dolfinx_nn._expressions.jet import CONSTANTS, COORDINATES, FIRST_FIELD

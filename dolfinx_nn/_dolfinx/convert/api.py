@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack, ove
 from dolfinx import fem, mesh
 from ufl.classes import Constant, GeometricQuantity
 
-from dolfinx_nn._dolfinx.converter import Converter, Field
+from dolfinx_nn._dolfinx.convert.converter import Converter, Field
 from dolfinx_nn._evaluate.outside import Choice, checked_outside
 from dolfinx_nn._inputs import TensorLike
 from dolfinx_nn._models.fields import Fields
@@ -17,7 +17,7 @@ from dolfinx_nn._models.model import Model
 from dolfinx_nn._mpi.collectives import raise_together
 
 if TYPE_CHECKING:
-    from dolfinx_nn._dolfinx.extract import Source
+    from dolfinx_nn._dolfinx.convert.extract import Source
     from dolfinx_nn._models.expression import Expression
     from dolfinx_nn._models.network import Network
     from dolfinx_nn._models.series import Series

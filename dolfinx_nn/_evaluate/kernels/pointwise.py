@@ -5,10 +5,10 @@ The steps are those that the CPU's kernels take for a block of points at a time.
 
 from __future__ import annotations
 
-from dolfinx_nn._evaluate.collect import mixed_value
-from dolfinx_nn._evaluate.job import Places
-from dolfinx_nn._evaluate.lanes import change_basis
-from dolfinx_nn._evaluate.plan import Layout
+from dolfinx_nn._evaluate.kernels.collect import mixed_value
+from dolfinx_nn._evaluate.kernels.job import Places
+from dolfinx_nn._evaluate.kernels.lanes import change_basis
+from dolfinx_nn._evaluate.kernels.plan import Layout
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline
 from dolfinx_nn._jit.unrolled import run

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from dolfinx import common, fem, mesh
 
-from dolfinx_nn._dolfinx.elements import UflElement, describe, in_default_order
+from dolfinx_nn._dolfinx.convert.elements import UflElement, describe, in_default_order
 from dolfinx_nn._mpi.collectives import any_rank
 from dolfinx_nn._mpi.partition import Numbering, Partition
 from dolfinx_nn._space import MAX_ENTRIES, Block, Ints, Mesh, Space

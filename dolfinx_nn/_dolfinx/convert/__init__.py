@@ -1,0 +1,1 @@
+"""From DOLFINx's objects to models."""

@@ -1,0 +1,1 @@
+"""Compiled evaluation, on the CPU and on NVIDIA GPUs."""
