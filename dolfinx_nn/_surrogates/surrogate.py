@@ -18,6 +18,7 @@ from dolfinx_nn._models.network import Network
 from dolfinx_nn._models.probe import Probe
 from dolfinx_nn._optional import needs_dolfinx
 from dolfinx_nn._surrogates.fit import check_norm
+from dolfinx_nn._surrogates.frozen import Modes, SurrogateProbe
 from dolfinx_nn._surrogates.galerkin import GalerkinBranch
 from dolfinx_nn._surrogates.interpolation import check_tolerance
 from dolfinx_nn._surrogates.moving import Sum, at_moved, moved_mesh
@@ -26,7 +27,6 @@ from dolfinx_nn._surrogates.parts import History
 from dolfinx_nn._surrogates.scaling import Scaling
 from dolfinx_nn._surrogates.tables import Tables
 from dolfinx_nn._surrogates.wrapper import Wrapper
-from dolfinx_nn._torch import is_eager, version
 
 if TYPE_CHECKING:
     import ufl
@@ -68,6 +68,7 @@ class Surrogate(Wrapper):
         self.trunk, self.branch, self.scaling = trunk.requires_grad_(False), branch, scaling
         self.displacement = None if displacement is None else displacement.requires_grad_(False)
         self.snapshots = Tables(parameters=history[0], weights=history[1])
+        self._modes = Modes()
         self.solves, self.extrapolate = history.solves, False
         self.leave_one_out_error, self.worst_error = (
             history.leave_one_out_error,
@@ -198,7 +199,7 @@ class Surrogate(Wrapper):
 
     def at(self, x: TensorLike) -> Probe:
         """Evaluate the frozen trunk once. The result maps ``mu`` to ``self(mu, x)``."""
-        return _SurrogateProbe(self, x)
+        return SurrogateProbe(self, x)
 
     def error(self, mu: TensorLike) -> Tensor:
         """``(m,)``: estimates of the relative H1 error, in the field where it is largest."""
@@ -256,7 +257,7 @@ class Surrogate(Wrapper):
 
     def sums(self, mu: TensorLike) -> tuple[Sum, Sum | None]:
         """The fields and the displacements, as sums of modes."""
-        w, modes, moves = self.weights(mu), self.trunk.effective(), self.displacement
+        w, modes, moves = self.weights(mu), self._modes(self.trunk), self.displacement
         field = Sum(self.trunk.basis, modes, w[:, : len(modes) - 1])
         if moves is None:
             return field, None
@@ -293,30 +294,3 @@ class Surrogate(Wrapper):
             f"rank={self.rank}, solves={self.solves}, {name}={getattr(self, name):.1e}, "
             f"branch={type(self.branch).__name__}, trunk={self.trunk!r})"
         )
-
-
-class _SurrogateProbe(Probe):
-    """Keeps the values of the modes for as long as they and the points are constant."""
-
-    model: Surrogate
-
-    def __init__(self, model: Surrogate, x: TensorLike) -> None:
-        super().__init__(model, x)
-        self._kept: dict[int, tuple[tuple[object, ...], Tensor]] = {}
-
-    def __call__(self, mu: TensorLike) -> Tensor:
-        return self._query(0, mu)
-
-    def grad(self, mu: TensorLike) -> Tensor:
-        return self._query(1, mu)
-
-    def _query(self, order: int, mu: TensorLike) -> Tensor:
-        model, points, trunk = self.model, self.points, self.model.trunk
-        c = trunk.parameter("coefficients")
-        if model.displacement or c.requires_grad or points.x.requires_grad or not is_eager(c):
-            return model.call(points, order, mu)
-        state = points, c.data_ptr(), version(c), torch.is_inference_mode_enabled()
-        if order not in self._kept or self._kept[order][0] != state:
-            self._kept[order] = state, trunk.evaluate(points, order).contiguous()
-        y = Sum(trunk.basis, c, model.weights(mu)).of(self._kept[order][1])
-        return points.finish(y, model.value_shape, order)
