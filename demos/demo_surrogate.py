@@ -1,39 +1,35 @@
-"""A surrogate of a diffusion problem with four parameters, against a plain DeepONet.
+"""A surrogate of the thermal block from its weak form, beside two that learn from snapshots.
 
-The parameters are the conductivities of the L-shape's three squares, and the slope of the source.
+The unit square has four blocks, each with a conductivity between 0.1 and 1.
 """
 
-import itertools
 import time
-import timeit
 
 import numpy as np
 import torch
 import ufl
-from common import (
-    QUICK,
-    boundary_values,
-    diffusion,
-    lshape,
-    mlp,
-    paint,
-    panels,
-    save,
-    with_gradient,
-)
-from dolfinx import fem
+from common import QUICK, boundary_values, diffusion, mlp, paint, panels, save, with_gradient
+from dolfinx import fem, mesh
 from mpi4py import MPI
 from scipy.stats import qmc
 
 import dolfinx_nn as dnn
 
 torch.set_num_threads(1)
-corners = [(0, 0), (1, 0), (1, 1), (-1, 1), (-1, -1), (0, -1)]
-msh = dnn.refine_geometric(lshape(MPI.COMM_SELF), corners, layers=2 if QUICK else 6).mesh
-V = fem.functionspace(msh, ("Lagrange", 2 if QUICK else 5))
-bcs, mu, x = boundary_values(V), fem.Constant(msh, np.ones(4)), ufl.SpatialCoordinate(msh)
-kappa = ufl.conditional(x[0] > 0, mu[0], ufl.conditional(x[1] > 0, mu[1], mu[2]))
-problem = diffusion(V, bcs, 1 + mu[3] * x[0], kappa)
+n = 8 if QUICK else 40
+msh = mesh.create_unit_square(MPI.COMM_SELF, n, n)
+V = fem.functionspace(msh, ("Lagrange", 2))
+u, v, bcs = fem.Function(V), ufl.TestFunction(V), boundary_values(V)
+mu, (x, y) = fem.Constant(msh, np.ones(4)), ufl.SpatialCoordinate(msh)
+lower, upper = (ufl.conditional(x < 0.5, mu[k], mu[k + 1]) for k in (0, 2))
+kappa = ufl.conditional(y < 0.5, lower, upper)
+F = (kappa * ufl.inner(ufl.grad(u), ufl.grad(v)) - v) * ufl.dx
+
+surrogate = dnn.Surrogate.from_form(F, u, {mu: (0.1, 1)}, bcs, tol=1e-6)
+print(surrogate)
+
+# The truth for unseen parameters, and the snapshots of the baselines, come from DOLFINx.
+problem = diffusion(V, bcs, 1.0, kappa)
 
 
 def solve(parameters):
@@ -41,88 +37,68 @@ def solve(parameters):
     return problem.solve().copy()
 
 
-low, high = [1, 1, 1, -0.5], [2, 2, 2, 0.5]
-# A Halton sequence, drawn towards the faces of the box as Chebyshev's points are.
-seen = qmc.scale(np.sin(0.5 * np.pi * qmc.Halton(4, seed=0).random(100)) ** 2, low, high)
-unseen = np.random.default_rng(1).uniform(low, high, (20, 4))
-
-start = time.perf_counter()
-snapshots = [solve(row) for row in seen]
-surrogate = dnn.Surrogate.from_snapshots(seen, snapshots, bcs=bcs).requires_grad_(False)
-seconds = time.perf_counter() - start
-print(f"rank {surrogate.rank}, in {seconds:.1f} s with the {len(seen)} solves")
-
+unseen = np.random.default_rng(1).uniform(0.1, 1, (10 if QUICK else 50, 4))
 truth = dnn.to_torch([solve(row) for row in unseen]).requires_grad_(False)
-points, weights = truth.quadrature(10)
+points, weights = truth.quadrature(4)
 exact = torch.cat([truth(points)[..., None], truth.grad(points)], 2)
 
 
-def h1_error(model):
-    """The root mean square of the relative H1 errors for the unseen parameters."""
-    found = torch.stack(
-        [with_gradient(lambda x, row=row: model(row[None], x), points) for row in unseen]
-    )
-    return (
-        ((found - exact).square().sum(2) @ weights / (exact.square().sum(2) @ weights))
-        .mean()
-        .sqrt()
-    )
+def errors(model):
+    """The relative H1 errors of a function of parameters and points."""
+    found = torch.stack([with_gradient(lambda x, m=m: model(m[None], x), points) for m in unseen])
+    return ((found - exact).square().sum(2) @ weights / (exact.square().sum(2) @ weights)).sqrt()
 
 
-def deeponet(lr, budget):
-    """Train on the snapshots' values at all DOFs, for so many seconds."""
+# A Halton sequence in the logarithms, drawn towards the faces as Chebyshev's points are.
+seen = 0.1 ** (np.sin(0.5 * np.pi * qmc.Halton(4, seed=0).random(60 if QUICK else 100)) ** 2)
+snapshots = [solve(row) for row in seen]
+interpolating = dnn.Surrogate.from_snapshots(seen, snapshots, bcs=bcs)
+interpolating.extrapolate = True
+
+
+def deeponet(lr, seconds):
+    """Train on the logarithms of the parameters, and on the snapshots' values at all DOFs."""
     branch, trunk = mlp(4, 64, 64, 48), mlp(2, 64, 64, 64, 48)
     nodes = torch.tensor(V.tabulate_dof_coordinates()[:, :2])
-    data = torch.tensor(np.array([u.x.array for u in snapshots])).float()
-    unit = data.std()
+    data = torch.tensor(np.array([f.x.array for f in snapshots])).float()
 
     def model(parameters, x):
-        return unit * branch(surrogate.scaled(parameters).float()) @ trunk(3 * x.float()).T / 7
+        scaled = torch.tensor(2 * np.log10(parameters) + 1).float()
+        return branch(scaled) @ trunk(6 * x.float() - 3).T / 50
 
     optimiser = torch.optim.Adam([*branch.parameters(), *trunk.parameters()], lr)
-    start = time.perf_counter()
-    while (used := (time.perf_counter() - start) / budget) < 1:
+    start = time.process_time()
+    while (used := (time.process_time() - start) / seconds) < 1:
         optimiser.param_groups[0]["lr"] = lr * np.cos(0.5 * np.pi * used) ** 2
         batch = torch.randint(len(nodes), (256,))
         optimiser.zero_grad()
-        ((model(seen, nodes[batch]) - data[:, batch]) / unit).square().mean().backward()
+        ((model(seen, nodes[batch]) - data[:, batch]) / data.std()).square().mean().backward()
         optimiser.step()
     return model
 
 
-# The DeepONet gets ten times the time, and the best of three learning rates.
-ours = h1_error(surrogate)
-rates, budget = ([3e-3], 1) if QUICK else ([1e-3, 3e-3, 1e-2], 10 * seconds)
-baseline = min((deeponet(lr, budget) for lr in rates), key=h1_error)
-theirs = h1_error(baseline)
-print(
-    f"relative H1 error: surrogate {ours:.1e} (leave-one-out {surrogate.leave_one_out_error:.1e})"
-)
-print(f"DeepONet {theirs:.1e}, which is {theirs / ours:.0f} times as much")
-assert ours < 1e-4 and theirs > 100 * ours
-
-# A query at 1,000 fixed points, whose cells both sides know already.
-sensors, _ = truth.sample(1000, generator=torch.Generator().manual_seed(0))
-query, cells, padded = (
-    surrogate.at(sensors),
-    truth.locate(sensors).numpy(),
-    np.pad(sensors, ((0, 0), (0, 1))),
-)
-rows = itertools.cycle(unseen)
-fast = min(timeit.repeat(lambda: query(next(rows)[None]), number=1, repeat=50))
-slow = min(timeit.repeat(lambda: solve(next(rows)).eval(padded, cells), number=1, repeat=10))
-print(
-    f"query {1e6 * fast:.0f} µs; solve and eval {1e3 * slow:.1f} ms, {slow / fast:.0f} times that"
-)
+runs = [deeponet(3e-3, 0.3)] if QUICK else [deeponet(lr, 10) for lr in (1e-3, 3e-3, 1e-2)]
+results = {
+    f"from_form, {surrogate.solves} solves": errors(surrogate),
+    f"from_snapshots, {len(seen)} solves": errors(interpolating),
+    f"DeepONet, {len(seen)} solves": min(map(errors, runs), key=torch.max),
+}
+for name, found in results.items():
+    print(f"{name}: worst relative H1 error {found.max():.1e}, median {found.median():.1e}")
+ours, *others = results.values()
+ratios = surrogate.error(unseen) / ours
+print(f"its own estimate is {ratios.min():.1f} to {ratios.max():.1f} times its error")
+assert ours.max() < 1e-6 and surrogate.solves <= 25
+assert all(found.max() > 1e4 * ours.max() for found in others)
+assert 0.5 < ratios.min() and ratios.max() < 10
 
 figure, axes = panels(3)
-paint(axes[0], truth, "surrogate, for unseen parameters", lambda x: surrogate(unseen[:1], x))
-for own, name, model in ((axes[1], "surrogate", surrogate), (axes[2], "DeepONet", baseline)):
-    paint(
-        own,
-        truth,
-        f"error of the {name}",
-        lambda x, f=model: f(unseen[:1], x) - truth(x)[0],
-        cmap="RdBu",
-    )
+paint(axes[0], surrogate.network(unseen[0]), "the surrogate, for unseen parameters")
+for name, found in results.items():
+    axes[1].semilogy(found.sort()[0], ".", label=name)
+axes[1].set(title="relative $H^1$ errors", xlabel="unseen parameters, sorted")
+axes[1].legend()
+axes[2].loglog(ours, surrogate.error(unseen), ".")
+axes[2].loglog(*[ours.aminmax()] * 2, "k", linewidth=0.5)
+axes[2].set(title="the surrogate's own estimate", xlabel="true error")
 save(figure, "surrogate")

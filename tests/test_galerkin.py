@@ -152,6 +152,9 @@ def test_a_failing_query_raises():
     for query in (s.weights, s.error):
         with pytest.raises(RuntimeError, match=r"no solution for mu = \[9.0\]"):
             query([3.0, 9.0])
+    case.parameters[next(iter(case.parameters))] = 1, 8
+    with pytest.raises(RuntimeError, match="The full solve for mu = "):
+        case.build()
 
 
 def test_it_says_what_it_reached(blocks):

@@ -68,7 +68,7 @@ def checked_parameters(parameters: TensorLike, snapshots: np.ndarray) -> Floats:
         )
     if not 2 <= count <= MAX_SNAPSHOTS:
         raise ValueError(f"A surrogate takes 2 to {MAX_SNAPSHOTS} snapshots, not {count}.")
-    if not Scaling(mu, np.zeros(mu.shape[1])).arrays["factor"].any():
+    if not Scaling(mu, np.zeros(mu.shape[1])).varying:
         raise ValueError("All snapshots have the same parameters.")
     if not np.isfinite(snapshots).all():
         raise ValueError(f"Snapshot {np.isfinite(snapshots).all(axis=1).argmin()} is not finite.")
@@ -143,7 +143,7 @@ def _fit(mu: Floats, fields: Sequence[Coordinates], rows: Ints, tol: float) -> I
     sizes = np.column_stack([field.sizes[rows] for field in fields])
     targets = Targets(mu[rows], np.hstack(weights), membership, sizes)
     distinct = np.unique(_near_duplicates(mu[rows]))
-    fitted = fit_branch(targets, distinct, (mu > 0).all(axis=0), 0.4 * tol)
+    fitted = fit_branch(targets, distinct, mu.min(axis=0) > 0, 0.4 * tol)
     return Interpolation(fitted.branch, fitted.scaling, modes, targets.weights, fitted.errors)
 
 
@@ -164,7 +164,7 @@ def _near_duplicates(mu: Floats) -> Ints:
     """For each snapshot, the first whose parameters are nearly the same in either scaling."""
     scalings = [Scaling(mu, (mu > 0).all(axis=0) & logs) for logs in (False, True)]
     scaled = np.hstack([scaling(torch.from_numpy(mu)).numpy() for scaling in scalings])
-    spacing = 2 * len(mu) ** (-1 / max(1, np.count_nonzero(scalings[0].arrays["factor"])))
+    spacing = 2 * len(mu) ** (-1 / max(1, scalings[0].varying))
     near = cdist(scaled, scaled, "chebyshev") < _NEAR_DUPLICATE * spacing
     groups = np.arange(len(mu))
     for i in range(len(mu)):

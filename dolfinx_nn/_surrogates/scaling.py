@@ -42,6 +42,11 @@ class Scaling(Tables):
             factor=np.divide(2.0, width, out=np.zeros_like(width), where=varies),
         )
 
+    @property
+    def varying(self) -> int:
+        """How many parameters are not constant."""
+        return int(np.count_nonzero(self.arrays["factor"]))
+
     def forward(self, mu: Tensor) -> Tensor:
         """Scale ``(m, nparameters)`` parameters. One that never varied becomes 0."""
         tables = self.on(mu.device)

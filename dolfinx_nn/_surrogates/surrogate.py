@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -123,7 +123,7 @@ class Surrogate(Wrapper):
     def from_snapshots(
         cls,
         parameters: TensorLike,
-        snapshots: Sequence[fem.Function] | Sequence[Network],
+        snapshots: Sequence[fem.Function] | Sequence[Network] | Network,
         *,
         bcs: Sequence[fem.DirichletBC] = (),
         tol: float = 1e-6,
@@ -143,7 +143,7 @@ class Surrogate(Wrapper):
         """
         check_norm(norm)
         check_tolerance(tol)
-        given = [snapshots] if isinstance(snapshots, Network) else list(snapshots)
+        given: list[Any] = [snapshots] if isinstance(snapshots, Network) else list(snapshots)
         if given and isinstance(given[0], nn.Module):
             if bcs:
                 raise ValueError("Networks take their bcs in to_torch, and none here.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class Tables(Module):
             arrays[name] = given.numpy(force=True).copy()
         self._hold(arrays)
 
-    def _hold(self, arrays: dict[str, ArrayLike]) -> None:
+    def _hold(self, arrays: Mapping[str, ArrayLike]) -> None:
         self.arrays = {name: np.require(a, np.float64, ["C", "W"]) for name, a in arrays.items()}
         self._tensors: PerDevice[dict[str, Tensor]] = PerDevice()
         self.on(CPU)

@@ -142,7 +142,8 @@ def _leverage(
         evaluate(samples, mu[None], geometry[None], np.zeros((1, 0)))[0][0]
         for mu, geometry in zip(trials.mu, trials.geometry)
     ]
-    return np.bincount(chosen, leverage(np.nan_to_num(values, posinf=0.0, neginf=0.0)), own)
+    shares = leverage(np.nan_to_num(values, posinf=0.0, neginf=0.0))
+    return np.bincount(chosen, shares, own).astype(np.float64)
 
 
 def _rows(

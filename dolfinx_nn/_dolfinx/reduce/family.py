@@ -37,7 +37,7 @@ class Interpolated:
         with self._ranges.loaded(mu):
             self._function.interpolate(self._compiled)
         self._function.x.scatter_forward()
-        return self._function.x.array.copy()
+        return self._function.x.array.astype(np.float64)
 
     def modes(self, variables: Variables) -> tuple[Floats, Factors]:
         """A few modes whose sums give it to rounding, and their weights."""
@@ -48,7 +48,7 @@ class Interpolated:
         # All nodes count alike, whatever the size of their cells.
         form = (
             ufl.inner(self._expression, ufl.TestFunction(V))
-            / abs(ufl.JacobianDeterminant(msh))
+            / ufl.classes.Abs(ufl.JacobianDeterminant(msh))
             * dx
         )
         mu = ranges.draw(ranges.count + 8)
@@ -167,10 +167,10 @@ class Family:
             [],
             [Factors(np.zeros(0), np.zeros((ranges.count, 0)))],
         )
-        places = ranges.split(np.arange(ranges.count))
+        places = ranges.split(np.eye(ranges.count))
         for position in (number - 1 for number in equation.links):
             if position < len(self._inputs):
-                slope = np.eye(ranges.count)[:, places[self._inputs[position]]]
+                slope = places[self._inputs[position]].T
                 own, weights = np.eye(slope.shape[1]), Factors(np.zeros(slope.shape[1]), slope)
             else:
                 own, weights = self._interpolated[position - len(self._inputs)].modes(
@@ -206,7 +206,7 @@ def _inputs(
     expressions: list[Expr],
 ) -> list[int]:
     """The positions of the parameters that are in the form or are the value of a condition."""
-    values = [bc.g.value for bc in bcs if hasattr(getattr(bc, "g", None), "value")]
+    values = [getattr(getattr(bc, "g", None), "value", np.empty(0)) for bc in bcs]
     inputs = []
     for k, c in enumerate(ranges.constants):
         if c in F.constants() or any(np.may_share_memory(c.value, value) for value in values):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,17 +14,19 @@ from tqdm import tqdm
 from dolfinx_nn._dolfinx.reduce.common import on_root
 from dolfinx_nn._dolfinx.reduce.family import Family
 from dolfinx_nn._dolfinx.reduce.reduction import Reduced, Reduction
-from dolfinx_nn._dolfinx.reduce.result import Result, branch, parts
+from dolfinx_nn._dolfinx.reduce.result import Round, parts
 from dolfinx_nn._dolfinx.reduce.solutions import Solutions, padded
 from dolfinx_nn._dolfinx.reduce.space import SKETCH, ReducedSpace
-from dolfinx_nn._dolfinx.reduce.survey import Compression, Survey
+from dolfinx_nn._dolfinx.reduce.survey import Survey
 from dolfinx_nn._space import Floats
-from dolfinx_nn._surrogates.galerkin import SAFETY
 from dolfinx_nn._surrogates.parts import Parts
 
 MAX_MODES = 800
+_MAX_ENTRIES = 20_000_000
 _GROWTH = 0.3
 _UNSTABLE = 100
+_MAX_EFFORT = 2.5
+_ROUGH = "The integrands are too rough in mu or in u for a few points to represent them."
 _ROUNDING = 1e-12
 
 
@@ -46,7 +49,7 @@ def build(family: Family, tol: float, max_solves: int, progress: bool) -> Parts:
 
 
 class _Greedy:
-    """Only rank 0 holds the survey. Its decisions are broadcast."""
+    """Only rank 0 holds the best round so far. Its decisions are broadcast."""
 
     def __init__(self, family: Family, tol: float, max_solves: int) -> None:
         self.family, self.tol, self.max_solves, self.comm = family, tol, max_solves, family.comm
@@ -56,87 +59,71 @@ class _Greedy:
         self.reduction = Reduction(family, self.space, self.solutions, tol)
         # The most by which the last full solves found the estimates too low.
         self.correction = 1.0
+        self.best: Round | None = None
 
     def run(self, bar: tqdm) -> Parts:
-        space, solutions, reduction, history, cause = (
-            self.space,
-            self.solutions,
-            self.reduction,
-            [],
-            "",
-        )
+        history: list[float] = []
         while True:
-            reduced = reduction.update()
-            plan = on_root(self.comm, lambda reduced=reduced: self._plan(reduced))  # type: ignore[misc]
+            reduced = self.reduction.update()
+            plan = on_root(self.comm, partial(self._plan, reduced))
             history.append(plan.worst)
-            bar.set_postfix(modes=len(space.vectors), error=f"{plan.worst:.1e}", refresh=False)
-            bar.update(solutions.count - bar.n)
-            part = reduction.nonlinear
-            if not len(plan.mu):
-                if part is None or reduction.drift <= 0.1 * self.tol or part.effort > 4:
-                    break
-                part.effort *= 1.3
-                continue
-            if solutions.count >= self.max_solves:
-                cause = f"It stopped at max_solves={self.max_solves}."
-            elif len(space.vectors) >= MAX_MODES:
-                cause = f"The solutions vary too much for {MAX_MODES} modes."
-            elif len(history) > 4 and 0.5 * min(history[:-3]) < min(history[-3:]) < 1e-8:
-                cause = "Rounding errors leave no more to gain."
-            elif not self._solve(plan, reduced):
-                cause = "Further solves gave no new modes."
-            if cause:
+            bar.set_postfix(modes=len(reduced.scales), error=f"{plan.worst:.1e}", refresh=False)
+            bar.update(self.solutions.count - bar.n)
+            if (cause := self._improve(plan, reduced, history)) is not None:
                 break
-        result = on_root(self.comm, lambda: self._result(reduced, converged=not cause))
+        result = on_root(self.comm, lambda: cast(Round, self.best).result(self.tol))
         if result.worst > self.tol:
-            cause = (
-                cause
-                or "The form depends too roughly on the parameters or on u to reduce it further."
-            )
-            message = (
-                f"The surrogate reached an error of {result.worst:.1e}, and not tol={self.tol:g}."
-            )
-            warnings.warn(f"{message} {cause}", RuntimeWarning, stacklevel=4)
-        return parts(self.family, space, solutions, result)
+            reached = f"The surrogate reached an error of {result.worst:.1e}"
+            warnings.warn(f"{reached}, and not tol={self.tol:g}. {cause}", RuntimeWarning, 4)
+        return parts(self.family, self.space, self.solutions, result)
+
+    def _improve(self, plan: _Plan, reduced: Reduced, history: list[float]) -> str | None:
+        """Take the next step, or say what stands in the way of a smaller error."""
+        part, drift = self.reduction.nonlinear, self.reduction.drift
+        stalled = len(history) > 6 and min(history[-3:]) > 0.5 * min(history[:-3])
+        limit = 0.1 * (self.tol if not len(plan.mu) else plan.worst if stalled else np.inf)
+        if part is not None and drift > limit:
+            if part.effort > _MAX_EFFORT:
+                return _ROUGH
+            part.effort *= 1.3
+            return None
+        if not len(plan.mu):
+            return _ROUGH
+        if self.solutions.count >= self.max_solves:
+            return f"It stopped at max_solves={self.max_solves}."
+        n, operators = len(reduced.scales), reduced.solver.equations.arrays["operators"]
+        if n >= MAX_MODES or operators.size >= _MAX_ENTRIES:
+            return f"The solutions vary too much for {n} modes."
+        if stalled and plan.worst < 1e-9:
+            return "Rounding errors leave no more to gain."
+        return None if self._solve(plan, reduced) else "Further solves gave no new modes."
 
     def _plan(self, reduced: Reduced) -> _Plan:
         ranges, solutions, n = self.family.ranges, self.solutions, len(reduced.scales)
-        varying = np.count_nonzero(ranges.scaling.arrays["factor"])
-        size = min(100 * varying**2, 2000 if self.reduction.nonlinear is None else 500)
-        self.survey = survey = Survey(reduced, ranges.draw(max(size, 3 * n, 200)))
-        self.compression: Compression | None = None
-        count = min(_GROWTH * len(solutions.mu), SKETCH / 2, self.max_solves - solutions.count)
-        count = max(1, round(count))
+        size = min(
+            100 * ranges.scaling.varying**2, 2000 if self.reduction.nonlinear is None else 500
+        )
+        survey = Survey(reduced, ranges.draw(max(size, 3 * n, 200)))
+        need = errors = self.correction * survey.errors
+        # The last fit has removed most of the drift that it measured.
+        drift = self.reduction.drift if self.reduction.drift > 0.1 * self.tol else 0.0
+        now = Round(reduced, survey, errors, self.reduction.defects, drift)
+        if self.best is None or now.worst <= self.best.worst:
+            self.best = now
         if len(survey.failed):
             return _Plan(survey.failed[:1], np.full((1, n), np.nan), np.full(1, np.inf), np.inf)
+        count = min(_GROWTH * len(solutions.mu), SKETCH / 2, self.max_solves - solutions.count)
         # More modes are of no use below the error that the sampled integrands leave.
-        goal = max(self.tol, 3 * np.median(self.reduction.defects))
-        need = errors = self.correction * survey.errors
+        count, goal = max(1, round(count)), max(self.tol, 3 * float(np.median(now.defects)))
         if errors.max() <= 0.25 * goal:
             # The error is estimated against all modes, so those must be the better ones everywhere.
-            self.compression = survey.compress(goal)
-            need = errors / np.maximum(0.7 * self.compression.changes, max(5e-4 * goal, _ROUNDING))
+            found = survey.compress(goal)
+            need = errors / np.maximum(0.7 * found.changes, max(5e-4 * goal, _ROUNDING))
             count = min(count, int((need > 1).sum()))
+            if self.best is now or not (count or drift):
+                self.best = now._replace(compression=found, finished=not count)
         rows = survey.choose(need, count)
-        return _Plan(
-            survey.mu[rows], survey.weights[rows], survey.errors[rows], float(errors.max())
-        )
-
-    def _result(self, reduced: Reduced, converged: bool) -> Result:
-        survey, reduction = self.survey, self.reduction
-        if not len(survey.mu):
-            raise RuntimeError("The reduced equations have no solution for any parameters.")
-        errors = self.correction * survey.errors
-        found = self.compression or survey.compress(max(self.tol, float(np.median(errors))), 0.8)
-        # Comparing fewer modes with more shows none of the errors that both have.
-        defects = reduction.defects[np.isfinite(reduction.defects)]
-        floor = np.sqrt(np.square(defects).sum() / max(1, len(defects))) + 1e-14
-        floor += reduction.drift if reduction.drift > 0.1 * self.tol else 0.0
-        floor += 0.0 if converged else 0.5 * errors.max()
-        estimates = np.maximum(SAFETY * found.changes + floor, found.changes + errors)
-        worst = np.inf if len(survey.failed) else max(estimates.max(), reduction.defects.max())
-        modes = found.modes[: found.size]
-        return Result(branch(reduced, survey, found, floor), modes, reduced.scales, float(worst))
+        return _Plan(survey.mu[rows], survey.weights[rows], survey.errors[rows], errors.max())
 
     def _solve(self, plan: _Plan, reduced: Reduced) -> bool:
         """Solve, compare the estimates with the true errors, and say whether the space grew."""

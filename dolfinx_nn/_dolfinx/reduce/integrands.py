@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import ufl
 from dolfinx import fem, mesh
@@ -65,7 +65,8 @@ def integrands(form: ufl.Form, variables: Variables) -> Iterator[Integrand]:
                 continue
             states = [Input(STATE, i) for i in range(len(entries[STATE]))]
             outputs = [value, *_gradient(b, value, states)] if states else [value]
-            quadrature = Quadrature(form, integral, data.subdomain_id, variables.mesh)
+            tags = cast(Sequence[int | str], data.subdomain_id)
+            quadrature = Quadrature(form, integral, tags, variables.mesh)
             yield Integrand(quadrature, *_separate(b, outputs), entries)
 
 
@@ -102,7 +103,7 @@ def _include(b: Builder, e: Expr, variables: Variables, entries: dict[int, list[
         if scalar.source < len(variables.parameters):
             return b.input(Input(PARAMETER, sum(c.value.size for c in before) + scalar.component))
         if symbol not in originals:
-            return b.number(float(symbol.value.flat[scalar.component]))
+            return b.number(float(cast(fem.Constant, symbol).value.flat[scalar.component]))
         entry, source = Entry.of(originals[symbol], scalar.component), FIXED
         if entry.terminal is variables.unknown:
             source = STATE

@@ -5,10 +5,13 @@ from __future__ import annotations
 import numpy as np
 import ufl
 from dolfinx import fem
+from scipy.sparse import csr_array
 
 from dolfinx_nn._dolfinx.reduce.expansion import Expansion, expand, joined
 from dolfinx_nn._dolfinx.reduce.family import Family
 from dolfinx_nn._dolfinx.reduce.space import LocalMatrix, ReducedSpace
+from dolfinx_nn._mpi.collectives import raise_together
+from dolfinx_nn._mpi.memory import available_memory
 from dolfinx_nn._space import Floats
 from dolfinx_nn._surrogates.equations import Data
 
@@ -22,6 +25,10 @@ class LinearPart:
         data: The factors of the terms.
         improvable: Whether :meth:`tighten` would make the sums more accurate.
     """
+
+    _matrices: list[csr_array]
+    _table: Floats
+    _vectors: Floats
 
     def __init__(
         self,
@@ -74,10 +81,8 @@ class LinearPart:
         ]
         if not old or old[0] is not new[0]:
             self._matrices, self._table = [], np.zeros((len(new[0].parameters), 0, 0))
-            assemble = None if operator is None else LocalMatrix(operator, size)
-            for mu in new[0].parameters if assemble else ():
-                with family.loaded(mu):
-                    self._matrices.append(assemble())
+            if operator is not None:
+                self._assemble(LocalMatrix(operator, size), new[0].parameters)
         if not old or old[1] is not new[1]:
             self._vectors = np.zeros((len(new[1].parameters), size))
             for mu, vector in zip(new[1].parameters, self._vectors):
@@ -86,3 +91,15 @@ class LinearPart:
         self.improvable = any(expansion.improvable for expansion in new)
         factors = joined([new[0].factors, new[1].factors, family.lifts])
         self.data = Data(family.sampler.geometry, factors)
+
+    def _assemble(self, matrix: LocalMatrix, parameters: Floats) -> None:
+        need = len(parameters) * matrix.nbytes
+        with raise_together(self._space.comm):
+            if need > available_memory(1):
+                raise MemoryError(
+                    f"The form's {len(parameters)} terms need {need / 1e9:.2g} GB on each rank. If "
+                    "a coefficient jumps at a place that moves, use displacement instead."
+                )
+        for mu in parameters:
+            with self._family.loaded(mu):
+                self._matrices.append(matrix())

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import ufl
 from dolfinx import fem
-from scipy.linalg import qr_multiply, solve_triangular
+from scipy.linalg import cho_solve, cholesky, solve_triangular
 
 from dolfinx_nn._dolfinx.reduce.candidates import (
     evaluate,
@@ -60,12 +60,12 @@ class NonlinearPart:
     """
 
     def __init__(
-        self, family: Family, space: ReducedSpace, form: ufl.Form, solution: Floats, tol: float
+        self, family: Family, space: ReducedSpace, form: ufl.Form, solution: Floats
     ) -> None:
         self._family, self._space, self._form = family, space, fem.form(form)
         slope = jacobian(form, family.unknown)
         self._jacobian = None if slope.empty() else LocalMatrix(fem.form(slope), space.size)
-        self._rows, self._tol, self.effort = family.rows(form, _ROWS, solution), tol, 1.0
+        self._rows, self.effort = family.rows(form, _ROWS, solution), 1.0
         self._weights = np.concatenate([[], *(gathered(space.comm, r.weights) for r in self._rows)])
 
     def assemble(self, mu: Floats, coordinates: Floats) -> States:
@@ -150,17 +150,37 @@ class NonlinearPart:
         # In these units, each row of the rough rule's matrix has length 1.
         units, rough = sizes[rows] / chances[rows], np.zeros((len(rows), len(self._test)))
         rough[:, -n:] = (self._test_values[:, rows] / lengths[rows]).T
-        sides, goals = [], []
-        for values in (residuals, *self._slopes):
-            scaled = values.rows[:, rows] * units
-            norms = np.linalg.norm(scaled, axis=1, keepdims=True)
-            if values is residuals:
-                norms = norms * max(1e-5 * self._tol, 1e-13)
-            else:
-                norms = np.full_like(norms, np.sqrt(np.mean(np.square(norms))))
-            norms[norms == 0] = np.inf
-            sides.append(scaled / norms)
-            goals.append((values.exact - scaled @ rough) / norms)
-        side = np.vstack([*sides, _RIDGE * np.eye(len(rows))])
-        goal, R = qr_multiply(side, np.vstack([*goals, np.zeros_like(rough)]).T)
-        return distribute(self._parts, rows, units[:, None] * (rough + solve_triangular(R, goal.T)))
+        sides, goals = [_RIDGE * np.eye(len(rows))], [np.zeros_like(rough)]
+        for slopes in self._slopes:
+            scaled = slopes.rows[:, rows] * units
+            if size := np.linalg.norm(scaled) / np.sqrt(n):
+                sides.append(scaled / size)
+                goals.append((slopes.exact - scaled @ rough) / size)
+        side = np.vstack(sides)
+        R = cholesky(side.T @ side)
+        matrix = rough + cho_solve((R, False), side.T @ np.vstack(goals))
+        # The next change is measured by how much it spoils that fit of the Jacobians.
+        scaled = residuals.rows[:, rows] * units
+        features = solve_triangular(R, scaled.T, trans="T").T
+        change = _ridge_regression(features, residuals.exact - scaled @ matrix, n)
+        return distribute(
+            self._parts, rows, units[:, None] * (matrix + solve_triangular(R, change))
+        )
+
+
+def _ridge_regression(features: Floats, misses: Floats, n: int) -> Floats:
+    """Fit as closely as predicts left-out rows about best, judging by the last ``n`` columns.
+
+    That is down to rounding for smooth integrands. Those with kinks would be overfitted.
+    """
+    norms = np.linalg.norm(features, axis=1, keepdims=True)
+    # A state whose integrand nearly vanishes matters no more than the others.
+    norms = np.maximum(norms, 1e-3 * np.median(norms) + 1e-300)
+    U, sigma, Vt = np.linalg.svd(features / norms, full_matrices=len(features) > features.shape[1])
+    shares, squares = U.T @ (misses / norms), np.pad(sigma**2, (0, len(U) - len(sigma)))
+    ridges, errors = np.logspace(-26, -2, 13), []
+    for ridge in ridges:
+        left = U * (ridge / (squares + ridge))
+        errors.append(np.linalg.norm(left @ shares[:, -n:] / (left * U).sum(axis=1, keepdims=True)))
+    ridge = ridges[np.argmax(errors <= 2 * np.min(errors))]
+    return Vt.T @ ((sigma / (sigma**2 + ridge))[:, None] * shares[: len(sigma)])

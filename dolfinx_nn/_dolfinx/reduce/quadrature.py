@@ -85,5 +85,5 @@ def _rule(shape: basix.CellType, metadata: Mapping[str, Any]) -> tuple[Floats, F
         points = np.asarray(basix.geometry(shape))
         return points, np.full(len(points), basix.cell.volume(shape) / len(points))
     rule = basix.quadrature.string_to_type(name)
-    points, weights = basix.make_quadrature(shape, metadata["quadrature_degree"], rule)
-    return np.asarray(points), np.asarray(weights)
+    found = basix.make_quadrature(shape, metadata["quadrature_degree"], rule)
+    return np.asarray(found[0]), np.asarray(found[1])

@@ -78,7 +78,7 @@ class Reduction:
         self.nonlinear, self.drift = None, 0.0
         if parts.nonlinear is not None:
             first = space.lift(solutions.mu)[0] + solutions.coordinates[0] @ space.vectors
-            self.nonlinear = NonlinearPart(family, space, parts.nonlinear, first, tol)
+            self.nonlinear = NonlinearPart(family, space, parts.nonlinear, first)
         self._solved = self._guessed = States(solutions.mu[:0], np.zeros((0, 0)), space.lifts[:0])
 
     def update(self) -> Reduced:
@@ -131,7 +131,7 @@ class Reduction:
         part.prepare(trial, test * test_scales[:, None], scales, self._solved)
         # The states that the rows must fit are the solutions of the very equations that they give.
         first = reduced(part.fit(self._solved, self._guessed))
-        mu, a = on_root(space.comm, lambda: self._guess(first, int(part.effort * (n + 20))))
+        mu, a = on_root(space.comm, lambda: self._guess(first, int(part.effort**2 * (n + 20))))
         self._guessed = part.assemble(mu, a * scales)
         second = reduced(part.fit(self._solved, self._guessed))
         self.drift = space.comm.bcast(second.errors(mu, a * scales).max(initial=0.0))

@@ -18,7 +18,7 @@ from dolfinx_nn._dolfinx.reduce.survey import Compression, Survey
 from dolfinx_nn._mpi.collectives import raise_together
 from dolfinx_nn._mpi.gather import join
 from dolfinx_nn._space import Floats
-from dolfinx_nn._surrogates.galerkin import GalerkinBranch, Solver
+from dolfinx_nn._surrogates.galerkin import SAFETY, GalerkinBranch, Solver
 from dolfinx_nn._surrogates.moving import displacement_network
 from dolfinx_nn._surrogates.parts import History, Parts
 
@@ -39,20 +39,56 @@ class Result(NamedTuple):
     worst: float
 
 
-def branch(reduced: Reduced, survey: Survey, found: Compression, floor: float) -> GalerkinBranch:
-    """The branch of the best modes. Newton's method starts from the surveyed solutions."""
-    whole = reduced.solver
-    kept = _ANCHORS if whole.equations.nonlinear else 0
-    anchors = whole.scaling(torch.from_numpy(survey.mu[:kept])).numpy()
-    solver = Solver(whole.data, whole.equations, whole.scaling, anchors, survey.weights[:kept])
-    lifts, membership = (table.numpy() for table in reduced.norms)
-    return GalerkinBranch(
-        solver.projected(found.modes),
-        found.size,
-        lifts=lifts,
-        membership=np.square(found.modes) @ membership,
-        floor=np.array([floor]),
-    )
+class Round(NamedTuple):
+    """Reduced equations, and what is known of their errors.
+
+    Attributes:
+        errors: The estimates for the surveyed parameters.
+        defects: As in :class:`Reduction`.
+        drift: The same.
+        compression: The modes to keep, if the tolerance is within reach.
+        finished: Whether all modes are better than those everywhere.
+    """
+
+    reduced: Reduced
+    survey: Survey
+    errors: Floats
+    defects: Floats
+    drift: float
+    compression: Compression | None = None
+    finished: bool = False
+
+    @property
+    def worst(self) -> float:
+        """The largest error with all modes."""
+        if len(self.survey.failed):
+            return np.inf
+        return max(self.errors.max(), self.defects.max()) + self.drift
+
+    def result(self, tol: float) -> Result:
+        """Keep the best modes. Newton's method will start from the surveyed solutions."""
+        reduced, survey, errors = self[:3]
+        if not len(survey.mu):
+            raise RuntimeError("The reduced equations have no solution for any parameters.")
+        found = self.compression or survey.compress(max(tol, float(np.median(errors))), 0.8)
+        # Comparing fewer modes with more shows none of the errors that both have.
+        defects = self.defects[np.isfinite(self.defects)]
+        floor = np.sqrt(np.square(defects).sum() / max(1, len(defects))) + self.drift + 1e-14
+        floor += 0.0 if self.finished else 0.5 * errors.max()
+        estimates = np.maximum(SAFETY * found.changes + floor, found.changes + errors)
+        whole, (lifts, membership) = reduced.solver, (table.numpy() for table in reduced.norms)
+        kept = _ANCHORS if whole.equations.nonlinear else 0
+        anchors = whole.scaling(torch.from_numpy(survey.mu[:kept])).numpy()
+        solver = Solver(whole.data, whole.equations, whole.scaling, anchors, survey.weights[:kept])
+        branch = GalerkinBranch(
+            solver.projected(found.modes),
+            found.size,
+            lifts=lifts,
+            membership=np.square(found.modes) @ membership,
+            floor=np.array([floor]),
+        )
+        worst = float(max(estimates.max(), self.worst))
+        return Result(branch, found.modes[: found.size], reduced.scales, worst)
 
 
 def parts(family: Family, space: ReducedSpace, solutions: Solutions, result: Result) -> Parts:

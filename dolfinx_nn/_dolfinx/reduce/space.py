@@ -65,11 +65,12 @@ class LocalMatrix:
 
     def __init__(self, form: fem.Form, size: int) -> None:
         self._form, self._matrix, self._size = form, fem.create_matrix(form), size
+        self.nbytes = 12 * self._matrix.data.size
 
     def __call__(self) -> csr_array:
         """The matrix of the present values."""
         self._matrix.data[:] = 0.0
-        fem.assemble_matrix(self._matrix, self._form)
+        fem.assemble_matrix(self._matrix, self._form)  # type: ignore[arg-type]
         matrix = csr_array(self._matrix.to_scipy(ghosted=True), copy=True)[:, : self._size]
         matrix.eliminate_zeros()
         return matrix
@@ -115,7 +116,7 @@ class ReducedSpace:
         """A vector, from the entries that this rank owns."""
         self._vector.array[: self.owned] = owned[: self.owned]
         self._vector.scatter_forward()
-        return self._vector.array.copy()
+        return self._vector.array.astype(np.float64)
 
     def lift(self, mu: Floats) -> Floats:
         """``(m, ndofs)``: the extended Dirichlet values of some parameters."""
@@ -143,4 +144,4 @@ class ReducedSpace:
     def _summed(self, partial: Floats) -> Floats:
         self._vector.array[:] = partial
         self._vector.scatter_reverse(la.InsertMode.add)
-        return self._vector.array[: self.owned].copy()
+        return self._vector.array[: self.owned].astype(np.float64)

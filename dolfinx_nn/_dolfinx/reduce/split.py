@@ -95,4 +95,4 @@ def _of(e: Expr, known: dict[Expr, _Parts]) -> _Parts:
 
 
 def _zero(e: Expr) -> Expr:
-    return classes.Zero(e.ufl_shape, e.ufl_free_indices, e.ufl_index_dimensions)
+    return classes.Zero(e.ufl_shape, e.ufl_free_indices, e.ufl_index_dimensions)  # type: ignore[attr-defined]

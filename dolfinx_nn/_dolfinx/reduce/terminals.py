@@ -26,14 +26,14 @@ class Side(NamedTuple):
         cells: ``(n,)``.
         entities: ``(n,)``: the cell's facet, edge or vertex on which each point lies, or 0.
         points: Reference points.
-        index: ``(n,)``: each point's row of those.
+        rows: ``(n,)``: each point's row of those.
         weights: ``(n,)``: the quadrature weights.
     """
 
     cells: Ints
     entities: Ints
     points: Floats
-    index: Ints
+    rows: Ints
     weights: Floats
 
 
@@ -64,7 +64,7 @@ class Entry(NamedTuple):
     @property
     def kind(self) -> tuple[int, int]:
         """Its field and its order. Entries of one kind have one unit."""
-        spaces = leaves(self.terminal.ufl_function_space())
+        spaces = leaves(self.terminal.ufl_function_space())  # type: ignore[attr-defined]
         ends = np.cumsum([space.ufl_element().reference_value_size for space in spaces])
         return int(np.searchsorted(ends, self.component, "right")), len(self.axes)
 
@@ -105,7 +105,7 @@ def of_reference_cell(entry: Entry, cell: basix.CellType, side: Side) -> Floats:
         case classes.QuadratureWeight():
             return side.weights
         case classes.CellCoordinate():
-            return side.points[side.index, entry.component]
+            return side.points[side.rows, entry.component]
         case classes.CellOrientation():
             return np.ones(len(side.cells))
         case classes.ReferenceCellVolume():
@@ -128,7 +128,7 @@ def _tabulate(element: basix.ufl._ElementBase, entry: Entry, side: Side) -> tupl
     scalar, offset, stride = element.get_component_element(entry.component)
     counts = [entry.axes.count(axis) for axis in range(side.points.shape[1])]
     table = np.asarray(scalar.tabulate(len(entry.axes), side.points))[basix.index(*counts)]
-    return np.ascontiguousarray(table[side.index]), offset + stride * np.arange(table.shape[1])
+    return np.ascontiguousarray(table[side.rows]), offset + stride * np.arange(table.shape[1])
 
 
 def _matrix(table: Floats, columns: Ints, size: int) -> csr_array:
