@@ -86,7 +86,7 @@ sideways = flow([0.4, 0.2], t=t)[:, 1]
 upward = t[1:][(sideways[:-1] < 0) & (sideways[1:] >= 0)]
 if not QUICK:
     strouhal = 0.1 / upward.diff().mean()
-    print(f"Strouhal number {strouhal:.3f} (the benchmark's bounds: 0.295 to 0.305)")
+    print(f"Strouhal number {strouhal:.3f} (the benchmark's is about 0.30)")
     assert 0.295 < strouhal < 0.305
 
 
@@ -107,11 +107,18 @@ miss = (trace(smoke, release, (1.0, 0.0)) - source).norm(dim=1).median()
 print(f"{len(smoke)} particles, traced forth and back, miss their start by {miss:.1e} (median)")
 assert miss < 1e-4
 
-# The derivative of a particle's end in its starting point. An incompressible flow keeps areas.
-start = torch.tensor([[0.1, 0.3]], dtype=torch.float64)
-jacobian = torch.autograd.functional.jacobian(lambda x: trace(x, t1[None] - 0.3)[0], start)[:, 0]
-print(f"the flow map's determinant is {jacobian.det():.4f}")
-assert abs(jacobian.det() - 1) < (0.2 if QUICK else 0.02)
+
+# Autograd gives the derivative of a particle's end in its starting point and time.
+def end(start):
+    return trace(start[:, :2], start[:, 2])
+
+
+start = torch.tensor([[0.1, 0.3, t1 - 0.30123]], dtype=torch.float64)
+slopes = torch.autograd.functional.jacobian(end, start)[0, :, 0]
+steps = 1e-8 * torch.eye(3, dtype=torch.float64)
+difference = (slopes - (end(start + steps) - end(start - steps)).T / 2e-8).abs().max()
+print(f"the derivatives of a path differ from finite differences by {difference:.1e}")
+assert difference < 1e-5
 
 figure = Figure(figsize=(10, 4.2), layout="constrained")
 top, bottom = figure.subplots(2)

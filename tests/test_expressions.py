@@ -114,12 +114,17 @@ def test_derivatives(model):
 def test_many_points_and_batches_of_coefficients(parts):
     _, p, _, x = parts
     model, net = dnn.to_torch(ufl.sin(p) * x[0]), dnn.to_torch(p)
-    points = model.sample(40_000)[0].reshape(200, 200, 2)
+    points = model.sample(40_000)[0].reshape(200, 200, 2).requires_grad_()
     c = torch.stack([net.coefficients, -net.coefficients])
     results = model(points, c), net(points, c).sin() * points[..., 0]
     assert distance(*results) < 1e-14
-    gradients = [torch.autograd.grad(y[0].sum(), c)[0] for y in results]
+    gradients = [torch.autograd.grad(y[0].sum(), c, retain_graph=True)[0] for y in results]
     assert distance(*gradients) < 1e-10
+    slopes = [torch.autograd.grad(y.square().sum(), points, create_graph=True)[0] for y in results]
+    for a, b in zip(*(torch.autograd.grad(s[..., 0].mean(), (points, c)) for s in slopes)):
+        assert distance(a, b) < 1e-11
+    step = dnn.to_torch(ufl.sign(p))
+    assert not torch.autograd.grad(step(points).sum(), list(step.parameters()))[0].any()
 
 
 def test_points_outside(parts):

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -74,6 +75,15 @@ def test_a_file_loads_without_fenics(named, tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", script, path])
     assert float(output) == result([0.3, 0.4])["strain.xx"].item()
+
+
+def test_a_file_of_version_2():
+    result = dnn.load(Path(__file__).parent / "fixtures" / "fields-2.safetensors")
+    x, _ = result.sample(20, cells=result["material"].find(70_001))
+    y = result(x, t=2.5)
+    assert distance(y["u"], 2.5 * x[:, 0] * x[:, 1]) < 1e-13
+    assert distance(y["wave"], (2 * x[:, 0]).sin() + x[:, 1]) < 1e-13
+    assert (y["material"] == 70_001).all() and result.metadata == {"units": {"u": "K"}}
 
 
 def test_tags_are_no_weights(named):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch import Tensor
 from dolfinx_nn._expressions.derivatives import gradient
 from dolfinx_nn._expressions.formula import Formula
 from dolfinx_nn._expressions.graph import Graph, Input
-from dolfinx_nn._torch import is_plain, untraced
+from dolfinx_nn._expressions.recompute import pull_back
+from dolfinx_nn._torch import Context, is_plain, untraced
 
 CLOSEST, COORDINATES, CONSTANTS, FIRST_FIELD = range(-1, 3)
 """The sources of inputs. All Constants are joined into one. Only derivatives read ``CLOSEST``."""
@@ -46,10 +47,13 @@ class Jet:
         batch = torch.broadcast_shapes(*(table.shape[:-2] for table in tables.values()))
         if not is_plain(*tables.values()) or tables[CONSTANTS, 0].shape[-2] <= _CHUNK:
             return self._run_chunk(formula, tables, batch)
+        keys = list(tables)
+
+        def run(*chunk: Tensor) -> Tensor:
+            return self._run_chunk(formula, dict(zip(keys, chunk)), batch)
+
         chunks = zip(*(table.split(_CHUNK, -2) for table in tables.values()))
-        return torch.cat(
-            [self._run_chunk(formula, dict(zip(tables, c)), batch) for c in chunks], -2
-        )
+        return torch.cat([_Recomputed.apply(run, *chunk) for chunk in chunks], -2)
 
     def _run_chunk(self, formula: Formula, tables: Tables, batch: Sequence[int]) -> Tensor:
         columns = {key: in_double(t).unbind(-1) for key, t in tables.items() if t.shape[-1]}
@@ -63,6 +67,20 @@ class Jet:
         for axis in scalar.axes:
             column = column * self.gdim + axis
         return column
+
+
+class _Recomputed(torch.autograd.Function):
+    """Runs a function again in the backward pass, which is cheaper than keeping all its steps."""
+
+    @staticmethod
+    def forward(ctx: Context, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ctx.function = function
+        ctx.save_for_backward(*inputs)
+        return function(*inputs)
+
+    @staticmethod
+    def backward(ctx: Context, weights: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *pull_back(ctx.function, ctx.saved_tensors, ctx.needs_input_grad[1:], weights)
 
 
 def in_double(tensor: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class Fixed(Model):
         super().__init__(network.domain, network.value_shape, network.name)
         self.__dict__["network"] = network.requires_grad_(False)
         self.register_buffer("placed", torch.zeros((), device="cpu"), persistent=False)
+        self.converted()
 
     @property
     def device(self) -> torch.device:

@@ -6,7 +6,7 @@ maps that depend on the nodes, is run only when a derivative in the nodes is ask
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from dolfinx_nn._evaluate.domain import Domain, Maps
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import to_tensor
 from dolfinx_nn._evaluate.task import Blend
+from dolfinx_nn._expressions.recompute import pull_back
 from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic.programs import newton_program
 from dolfinx_nn._torch import Context, is_eager, is_wanted, untraced
@@ -68,6 +69,12 @@ class MovedPoints(Points):
         """Which points have no cell."""
         return self._points.lost
 
+    def on_owners(
+        self, answer: Callable[..., Tensor], axis: int, missing: float, *data: Tensor
+    ) -> Tensor:
+        """``answer(points, *data)``, computed where the points' cells are."""
+        return self._points.on_owners(answer, axis, missing, *data)
+
     def on_mesh(self, closest: Tensor) -> MovedPoints:
         """The closest points of the body."""
         return MovedPoints(self._points.on_mesh(closest), self._body, self.nodes)
@@ -106,18 +113,8 @@ class _ShapeDerivatives(torch.autograd.Function):
         # A derivative in x or c depends on the nodes too, which matters if it is differentiated.
         again = torch.is_grad_enabled()
         wanted = [(again or k == 2) and is_wanted(ctx, 1 + k) for k in range(3)]
-        found: Iterator[Tensor] = iter(())
-        if any(wanted):
-            with torch.enable_grad():
-                # The views keep out the paths on which one input depends on another.
-                inputs = [t.view_as(t) if again else t.detach() for t in ctx.saved_tensors]
-                inputs[2].requires_grad_()
-                chosen = [t for t, want in zip(inputs, wanted) if want]
-                y = ctx.exactly(*inputs)
-                found = iter(
-                    torch.autograd.grad(y, chosen, weights, create_graph=again, allow_unused=True)
-                )
-        return None if again else weights, *(next(found) if w else None for w in wanted), None
+        gradients = pull_back(ctx.exactly, ctx.saved_tensors, wanted, weights)
+        return None if again else weights, *gradients, None
 
 
 class _DifferentiableDomain(Domain):

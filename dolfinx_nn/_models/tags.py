@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._models.composite import Fixed
@@ -49,7 +52,16 @@ class Tags(Fixed):
                 f"{self.name!r} tags facets, so it has no value at a point. Pass its find(tag) as "
                 "the facets of sample or quadrature."
             )
-        return super().evaluate(points, order)
+        if order or self.is_shard:
+            return super().evaluate(points, order)
+        return self._by_cell.index_select(0, points.cells + 1)
+
+    def converted(self) -> None:
+        """Tabulate the tags of whole meshes' cells, after a NaN for points that have no cell."""
+        super().converted()
+        if not (self.is_shard or self.on_facets):
+            dofs = torch.from_numpy(self.network.space.blocks[0].dofmap.ravel()).to(self.device)
+            self._by_cell = functional.pad(self.network.effective()[dofs], (1, 0), value=math.nan)
 
     def extra_repr(self) -> str:
         """Describe the tags."""
