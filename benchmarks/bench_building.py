@@ -1,6 +1,5 @@
 """What it costs to make, check, store and start a network. One thread."""
 
-import subprocess
 import sys
 import tempfile
 import tracemalloc
@@ -54,6 +53,23 @@ def scaling(path):
         row(*stages("2D P2", meshes.lshape(COMM, n, 0.15), 2, path))
     for n in (6, 13, 29, 49):
         row(*stages("3D P1", meshes.fichera(COMM, n, 0.15), 1, path))
+
+
+def thin():
+    row = table(
+        "Mesh", "Cells", "`bb_tree`, ms", "`to_torch`, ms", "Ratio", "With a first point outside"
+    )
+    for name, msh in [
+        ("surface", cases.CASES["surface P2"][0]()),
+        ("sphere", cases.sphere(100)),
+        ("slanted slab", cases.CASES["thin slab P1"][0]()),
+    ]:
+        u = fields.random(msh, 1)
+        theirs = seconds(lambda m=msh: geometry.bb_tree(m, m.topology.dim))
+        ours = seconds(lambda u=u: dnn.to_torch(u))
+        both = seconds(lambda u=u: dnn.to_torch(u).locate([9.0, 0.0, 0.0]))
+        count = f"{msh.topology.index_map(msh.topology.dim).size_local:,}"
+        row(name, count, 1e3 * theirs, 1e3 * ours, ours / theirs, both / theirs)
 
 
 def refinement():
@@ -110,45 +126,11 @@ def layered():
         )
 
 
-def commands(path):
-    net = dnn.to_torch(cases.field("2D P3"))
-    dnn.save(net, path)
-    x = net.sample(10**6)[0].numpy()
-    np.save(path.with_name("x.npy"), x)
-    np.savetxt(path.with_name("x.csv"), x, "%.17g", ",")
-    row = table("Process", "Seconds")
-    for name, *arguments in [
-        ("`import torch`", "-c", "import torch"),
-        (
-            "import, `load`, first call",
-            "-c",
-            f"import dolfinx_nn; dolfinx_nn.load('{path}')([0, 0.5])",
-        ),
-        ("`dolfinx-nn info`", "-m", "dolfinx_nn", "info", path),
-        (
-            "`dolfinx-nn eval`, a million points, .npy",
-            "-m",
-            "dolfinx_nn",
-            "eval",
-            path,
-            "x.npy",
-            "-o",
-            "y.npy",
-        ),
-        ("the same in CSV", "-m", "dolfinx_nn", "eval", path, "x.csv", "-o", "y.csv"),
-    ]:
-        options = {"cwd": path.parent, "check": True, "capture_output": True}
-        row(
-            name,
-            seconds(lambda a=arguments, o=options: subprocess.run([sys.executable, *a], **o), 3),
-        )
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "u.safetensors")
-        parts = {"scaling": lambda: scaling(file), "refinement": refinement, "layered": layered}
-        parts["commands"] = lambda: commands(file)
+        parts = {"scaling": lambda: scaling(file), "thin": thin}
+        parts |= {"refinement": refinement, "layered": layered}
         for part in sys.argv[1:] or parts:
             parts[part]()

@@ -64,6 +64,32 @@ def curved(cell, n):
     return meshes.box(COMM, cell, n, jitter=0.1, order=2, warp=fields.bend)
 
 
+def strip(columns, rows):
+    return meshes.box(COMM, "triangle", (columns, rows), warp=lambda x: turned(x, np.pi / 4))
+
+
+def curved_layer(cell, n, rows):
+    """Layers around a circle or sphere, of degree 2. The first has an aspect ratio of 10,000."""
+
+    def warp(x):
+        growth, longitude = np.log(1e4), 1.5 * x[:, 0]
+        radius = 1 + 1.5 / n / 1e4 * np.expm1(growth * x[:, -1]) / np.expm1(growth / rows)
+        latitude = 1.5 * (x[:, 1] - 0.5) * (x.shape[1] == 3)
+        flat = np.cos(latitude) * [np.cos(longitude), np.sin(longitude)]
+        return (radius * [*flat, np.sin(latitude)])[: x.shape[1]].T
+
+    return meshes.box(COMM, cell, (n, n, rows)[cell == "triangle" :], order=2, warp=warp)
+
+
+def sphere(n):
+    """A closed surface: the sides of a cube, blown up."""
+    x, cells = meshes.arrays(meshes.box(COMM, "triangle", n))
+    x = np.round(2 * n * x - n)
+    sides = [(np.insert(x, axis, side, axis=1), cells) for axis in range(3) for side in (-n, n)]
+    x, cells = meshes.merged(*sides)
+    return meshes.from_arrays(COMM, "triangle", x / np.linalg.norm(x, axis=1)[:, None], cells)
+
+
 # name: (makes the mesh, degree, options of the field)
 STANDARD = {
     "2D P1": (lambda: meshes.lshape(COMM, 200, 0.15), 1, {}),
