@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -20,7 +20,9 @@ LANES = 32
 """Points that go through a program together."""
 WIDTH = 8
 """Lanes in the widest register."""
-Builder, Value, Values = ir.IRBuilder, ir.Value, list[ir.Value]
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
+Values: TypeAlias = list[ir.Value]
 INT32, _BYTES = ir.IntType(32), ir.IntType(8).as_pointer()
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
@@ -54,7 +56,7 @@ def spread(builder: Builder, value: Value, width: int = LANES) -> Value:
     return builder.shuffle_vector(first, first, ir.VectorType(INT32, width)(None))
 
 
-def power(builder: Builder, base: Any, exponent: Any) -> Any:
+def power(builder: Builder, base: Value, exponent: Value) -> Value:
     """Emit a power of vectors. LLVM turns the exponent 0.5 into a square root."""
     kind, name = ir.FunctionType(base.type, [base.type] * 2), f"llvm.pow.v{base.type.count}f64"
     function = get_or_insert_function(builder.module, kind, name)

@@ -110,10 +110,10 @@ def find_contacts(cells: Cells, boundary: Boundary | None) -> Ints:
     That happens at a slit, at hanging nodes, and where two corners meet. A doubt counts as contact,
     as does all the edge of a surface, for which ``boundary`` is None.
     """
-    contacts = (all_neighbours(cells.frames) < 0).any(axis=1)
+    contacts = (all_neighbours(cells.frames).min(axis=1) < 0).view(np.uint8)
     if boundary:
         # A strongly bent cell's frame says little about the way its facets face.
-        contacts &= cells.maps.spacing > 0.0 if cells.maps else False
+        contacts &= cells.maps.spacing > 0.0 if cells.maps else 0
         _mark_contacts(cells.frames, boundary, contacts, new_stack())
     return contacts
 

@@ -138,7 +138,7 @@ def locate(
     found = Located(np.empty(n, np.int32), np.empty((n, index.frames.tdim)), np.empty(n, np.uint8))
     ranks, unsettled = _NO_SCORES if scores is None else scores, []
     if len(index.frames.rows) == 0:
-        found.cells.fill(-1), found.X.fill(0.0), found.states.fill(OUTSIDE), ranks.fill(-np.inf)
+        found.cells[:], found.X[:], found.states[:], ranks[:] = -1, 0.0, OUTSIDE, -np.inf
         return found, n > 0
     exact = box is not None
     if scores is not None and not exact:
@@ -157,18 +157,23 @@ def locate(
             _settle(index, query, n, reach, box)
         else:
             # Each stage would scan all points for the few that are left.
-            few = np.flatnonzero(query.states != INSIDE)
-            own = Query(query.points[few], rounding, *(a[few] if len(a) else a for a in query[2:]))
+            few = start + np.flatnonzero(query.states != INSIDE)
+            own = Query(x[few], rounding, *found.select(few), ranks[few] if len(ranks) else ranks)
             _settle(index, own, n, reach, box)
-            for whole, part in zip(query[2:], own[2:]):
-                whole[few[: len(part)]] = part
-        if quick or query.states.any():
+            found.cells[few], found.X[few], found.states[few] = own.cells, own.X, own.states
+            ranks[few[: len(own.scores)]] = own.scores
+        if quick or np.count_nonzero(query.states):
             unsettled.append(start)
 
     in_chunks(work, n, _GRAIN // 2 if reach else _GRAIN)
     if scores is not None and not exact:
         scores[scores < 0.0] = -np.sqrt(-scores[scores < 0.0])
     return found, bool(unsettled)
+
+
+def _any(query: Query, state: int) -> bool:
+    """Whether a point is in this state. A search in bytes is faster than NumPy's."""
+    return state in query.states.tobytes()
 
 
 def _walk(index: Index, grids: Grids, query: Query, total: int) -> int:
@@ -183,14 +188,14 @@ def _walk(index: Index, grids: Grids, query: Query, total: int) -> int:
 
 def _settle(index: Index, query: Query, total: int, reach: float, box: Floats | None) -> None:
     """Stages 2 to 5."""
-    states, values, stack = query.states, np.empty(table_height(index.cells)), new_stack()
-    if OUTSIDE in states and descend(index.tree, query, np.empty(BLOCK, np.uint32)):
+    values, stack = np.empty(table_height(index.cells)), new_stack()
+    if _any(query, OUTSIDE) and descend(index.tree, query, np.empty(BLOCK, np.uint32)):
         _walk(index, NO_GRIDS, query, total)
-    if NEAR in states or ON_WALL in states:
+    if _any(query, NEAR) or _any(query, ON_WALL):
         settle_near(index.cells, index.contacts, query, values, stack.nodes)
-    if OUTSIDE in states:
+    if _any(query, OUTSIDE):
         settle_outside(index.cells, index.tree, query, values, stack)
-    if reach and OUTSIDE in states:
+    if reach and _any(query, OUTSIDE):
         cells, limits = index.cells, index.limits(reach, box)
         if cells.frames.affine and len(query.scores) == 0:
             settle_opposite_walls(cells.frames, cells.faces, index.hints, limits, query)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dolfinx_nn._jit import vectors as v
-from dolfinx_nn._jit.compile import device, expanded, inline, jit, unsigned
+from dolfinx_nn._jit.compile import expanded, inline, jit, unsigned
 from dolfinx_nn._jit.simd import LANES, prefetch, prefetch_run, split_workspace
 from dolfinx_nn._jit.tiles import load_lanes
 from dolfinx_nn._jit.unrolled import execute
@@ -89,7 +89,7 @@ def _straightened(frames: Frames, cell: int, X: Vector, offset: Vector, x: Vecto
     return v.add(v.add(x, offset), v.combine(v.subtract(X, here), v.dual(K, frames.gdim)))
 
 
-@device
+@inline
 def _jump(
     frames: Frames, cell: int, X: Vector, offset: Vector, x: Vector
 ) -> tuple[int, int, Vector]:

@@ -21,9 +21,13 @@ from dolfinx_nn._search.tree import DEPTH, Stack
 # numba-cuda 0.30 still uses this name, which NumPy 2.5 has dropped.
 vars(np).setdefault("row_stack", np.vstack)
 
+import numba.cuda  # noqa: E402
 import numba_cuda  # noqa: E402, F401  Without it, Numba would use its own outdated target.
-from numba import config, cuda  # noqa: E402
-from numba.extending import is_jitted  # noqa: E402
+
+# Numba's own annotations do not describe how compiled code calls these.
+cuda: Any = numba.cuda
+config: Any = numba.config
+is_jitted: Any = numba.extending.is_jitted
 
 T = TypeVar("T")
 _THREADS = 128
@@ -96,7 +100,7 @@ def on_device(function: Any) -> Any:
             twin = ModuleType(value.__name__)
             vars(twin).update(translated(vars(value)))
             return twin
-        if value is vectors.product and not config.ENABLE_CUDASIM:  # type: ignore[attr-defined]
+        if value is vectors.product and not config.ENABLE_CUDASIM:
             # A fused product rounds otherwise than the CPU's, and could change a point's cell.
             return cuda.libdevice.dmul_rn
         if value is add_at:
