@@ -22,7 +22,6 @@ from dolfinx_nn._search.tree import DEPTH, Stack
 vars(np).setdefault("row_stack", np.vstack)
 
 import numba.cuda  # noqa: E402
-import numba_cuda  # noqa: E402, F401  Without it, Numba would use its own outdated target.
 
 # Numba's own annotations do not describe how compiled code calls these.
 cuda: Any = numba.cuda
