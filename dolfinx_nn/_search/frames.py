@@ -39,6 +39,7 @@ class Frames(NamedTuple):
         tdim: Dimension of the cells.
         nfacets: Their number of facets.
         affine: Whether all are affine.
+        bent: Whether none is, which spares a look at ``bend``.
         apex: Whether they are pyramids.
     """
 
@@ -51,6 +52,7 @@ class Frames(NamedTuple):
     tdim: int
     nfacets: int
     affine: bool
+    bent: bool
     apex: bool
 
 
@@ -79,6 +81,7 @@ def specialised(frames: Frames, known: Constants) -> Frames:
     """
     gdim, tdim, nfacets = len(known.gdim), len(known.tdim), len(known.nfacets)
     affine, apex = len(known.affine_simplices) > 0 or frames.affine, nfacets == 5 and frames.apex
+    bent = frames.bent and not affine
     return Frames(
         frames.rows,
         frames.links,
@@ -89,6 +92,7 @@ def specialised(frames: Frames, known: Constants) -> Frames:
         tdim,
         nfacets,
         affine,
+        bent,
         apex,
     )
 
@@ -103,7 +107,8 @@ def build_frames(geometry: Geometry, neighbours: Ints) -> Frames:
         np.concatenate([t[part] for t in tables], axis=1, out=rows[part, : gdim * (gdim + 1)])
         rows[part, gdim * (gdim + 1) :].view(np.int32)[:, :nfacets] = neighbours[part]
     planes = np.pad(cell.planes, ((0, 0), (0, 3 - cell.tdim)))
-    sizes = gdim, cell.tdim, nfacets, geometry.kind.affine, geometry.kind.cell == "pyramid"
+    bent = bool(len(geometry.bend) and geometry.bend.all())
+    sizes = gdim, cell.tdim, nfacets, geometry.kind.affine, bent, geometry.kind.cell == "pyramid"
     return Frames(rows, rows.view(np.int32), geometry.bend, _twists(geometry), planes, *sizes)
 
 
@@ -186,5 +191,5 @@ def prefetch_frame(frames: Frames, cell: int) -> None:
         prefetch(frames.rows, cell * 16 + 8)
     if is_bilinear(frames):
         prefetch(frames.twists, 4 * cell)
-    elif not frames.affine:
+    elif not (frames.affine or frames.bent):
         prefetch(frames.bend, cell)

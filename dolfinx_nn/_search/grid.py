@@ -104,12 +104,14 @@ def build_grids(cells: Shapes, upward: int | None) -> tuple[Grids, Ints]:
     members, owners = np.arange(len(centres), dtype=np.int32), np.zeros(len(centres), np.int32)
     bounds = np.array([[np.inf] * 3 + [-np.inf] * 3])
     levels, ngrids, nbins = [(*NO_GRIDS, NO_GRIDS.seeds)], 0, 0
+    # A step costs more in a quadrilateral, so it pays to need fewer.
+    density = _BINS_PER_CELL * (2 if (gdim, cells.nvertices) == (2, 4) else 1)
     while len(members):
         extents = np.zeros((len(bounds), 4))
         _measure(cells, centres, members, owners, ngrids == 0, bounds, extents)
         if upward is not None:
             extents[:, 1 + upward] = 0.0
-        grids = _lay_out(bounds, extents, gdim, min(_FEWEST_BINS, 256 * len(centres)))
+        grids = _lay_out(bounds, extents, gdim, density, min(_FEWEST_BINS, 256 * len(centres)))
         size = int(grids[-1, FIRST] + grids[-1, COUNTS:FIRST].prod())
         counts, centred = np.zeros(size, np.int32), np.full(size, -1, np.int32)
         bins = owners.astype(np.int64)
@@ -128,10 +130,10 @@ def build_grids(cells: Shapes, upward: int | None) -> tuple[Grids, Ints]:
     return Grids(grids, seeds), centred
 
 
-def _lay_out(bounds: Floats, extents: Floats, gdim: int, fewest: int) -> Floats:
+def _lay_out(bounds: Floats, extents: Floats, gdim: int, density: int, fewest: int) -> Floats:
     """Divide each box into bins that are shaped like its mean cell."""
     lengths, sizes = (bounds[:, 3:] - bounds[:, :3]).T[:gdim].copy(), extents.T[1 : 1 + gdim].copy()
-    wanted = np.log(np.maximum(_BINS_PER_CELL * extents[:, 0], fewest / len(bounds)))
+    wanted = np.log(np.maximum(density * extents[:, 0], fewest / len(bounds)))
     usable = (lengths > 1e-290) & (sizes > 0)
     logs = np.log(np.where(usable, lengths, 1.0)) - np.log(np.where(usable, sizes, 1.0))
     for _ in range(gdim):

@@ -68,13 +68,13 @@ def step(
         if abs(least) > CLEAR and ahead >= 0 and taken < 8:
             return choose(least < 0.0, MOVING, INSIDE), ahead, exact
     least, facet = worst_facet(frames, X)
-    bend, ties = bend_of(frames, cell), 0
-    if bend > 0.0:
+    ties = 0
+    if frames.bent or bend_of(frames, cell) > 0.0:
         # Frames of bent cells overlap and leave gaps. A growing slack ends a walk to and fro.
         beyond = not least > -0.02 * taken - CLEAR
         ahead = choose(beyond, neighbour(frames, cell, facet), cell)
         if ahead < 0:
-            return UNSURE if least > -4.0 * bend - 0.01 else OUTSIDE, cell, X
+            return UNSURE if least > -4.0 * bend_of(frames, cell) - 0.01 else OUTSIDE, cell, X
         return choose(beyond, MOVING, UNSURE), ahead, X
     if abs(least) <= CLEAR:
         sizes = v.add(v.magnitudes(r), v.magnitudes(x))
