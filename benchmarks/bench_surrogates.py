@@ -1,7 +1,7 @@
 """Surrogates from weak forms: their errors, and their cost beside the full solve and pyMOR.
 
-Arguments choose problems by name. pyMOR runs on the thermal blocks: its greedy method with error
-bounds needs a linear, coercive problem, given as a sum of parameter functions times fixed forms.
+Arguments choose problems by name. Unless one is --alone, pyMOR runs on the thermal blocks too: its
+greedy method needs a linear, coercive problem, as a sum of parameter functions times fixed forms.
 """
 
 import itertools
@@ -109,7 +109,7 @@ def ours(name):
         f"{ratios.min():.1f} to {ratios.max():.1f}",
         *(solve / 1e3, one, many, per_query(s.at(points), mu[:, None]), solve / one, solve / many),
     )
-    if name.startswith("block"):
+    if name.startswith("block") and "--alone" not in sys.argv:
         yield pymor(int(name[-1]), n, tol, mu[:UNSEEN].numpy(), (low[0], high[0]))
 
 
@@ -155,6 +155,6 @@ row = table(
     *("Solve, ms", "Query, µs", "In a batch, µs", "At 100 points, µs", "Speed-up", "In a batch"),
 )
 with torch.no_grad():
-    for name in sys.argv[1:] or PROBLEMS:
+    for name in [name for name in PROBLEMS if name in sys.argv] or PROBLEMS:
         for entries in ours(name):
             row(*entries)

@@ -81,8 +81,10 @@ class Equations(Tables):
         )
         return Terms(mu, geometry, lifts, matrix[:, self.nlifts :], load)
 
-    def residual(self, terms: Terms, a: Tensor) -> tuple[Tensor, Tensor]:
-        """The ``(m, ntests)`` residual, and its ``(m, n, ntests)`` derivative."""
+    def residual(
+        self, terms: Terms, a: Tensor, known: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The ``(m, ntests)`` residual, and its ``(m, n, ntests)`` derivative unless ``known``."""
         residual, slope = (a[:, None] @ terms.matrix)[:, 0] - terms.load, terms.matrix
         weights = torch.cat([terms.lifts, a], 1) if self.nlifts else a
         for part in self.nonlinear:
@@ -90,12 +92,12 @@ class Equations(Tables):
             modes = tables["state"][1 + self.nlifts :].unbind(1)
             residual = residual + value @ tables["matrix"]
             rates = [torch.atleast_1d(s).unsqueeze(-2) for s in slopes]
-            if rates:
+            if rates and known is None:
                 change = rates[0] * modes[0]
                 for rate, mode in zip(rates[1:], modes[1:]):
                     change = torch.addcmul(change, rate, mode)
                 slope = slope + change @ tables["matrix"]
-        return residual, slope
+        return residual, slope if known is None else known
 
     def solve_linear(self, terms: Terms) -> Tensor:
         """``(m, n)``: the solution of equations without nonlinear terms."""
@@ -106,12 +108,16 @@ class Equations(Tables):
         constant, taken = terms.detach(), torch.zeros_like(a)
         small = _LAST_STEP * (torch.linalg.vector_norm(a, dim=1, keepdim=True) + 1e-3)
         allowed = torch.full_like(small, torch.finfo(small.dtype).max)
+        kept = None
         for _ in range(_MAX_STEPS):
-            step = self._newton_step(constant, a)
+            residual, slope = self.residual(constant, a, kept)
+            step = _solve(slope, residual)
             size = torch.linalg.vector_norm(step, dim=1, keepdim=True)
             if _all(size <= small):
                 a = a - step
                 break
+            # After a small step the next is likely the last, for which this Jacobian will do.
+            kept = slope if kept is None and _all(size <= 1e3 * small) else None
             if _all(fine := size <= allowed):
                 taken, allowed = step, 2 * size + small
             else:
@@ -124,13 +130,10 @@ class Equations(Tables):
         if not is_eager(terms.mu) or (terms.mu.requires_grad and torch.is_grad_enabled()):
             # Each Newton step of length zero doubles the order of the derivatives that are exact.
             for _ in range(2):
-                step = self._newton_step(terms, a)
+                residual, slope = self.residual(terms, a)
+                step = _solve(slope, residual)
                 a = a - (step - step.detach())
         return a
-
-    def _newton_step(self, terms: Terms, a: Tensor) -> Tensor:
-        residual, slope = self.residual(terms, a)
-        return _solve(slope, residual)
 
 
 def _solve(matrix: Tensor, b: Tensor) -> Tensor:

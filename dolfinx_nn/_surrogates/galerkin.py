@@ -60,10 +60,10 @@ class Solver(Tables):
         super().__init__(anchors=anchors, starts=starts)
         self.data, self.equations, self.scaling = data, equations, scaling
         self.parts = nn.ModuleList(part for part in data if part is not None)
-        widths = [part.arrays["matrix"].shape[0] for part in equations.nonlinear]
-        self._batch = max(
-            1, _NUMBERS_AT_ONCE // max(1, equations.size * max([equations.size, *widths]))
-        )
+        # Linear equations gain from long products, and Newton's method from staying in the cache.
+        rows = sum(len(part.arrays["matrix"]) for part in equations.nonlinear)
+        numbers = equations.size * (equations.size + 3 * rows)
+        self._batch = max(8, _NUMBERS_AT_ONCE // max(1, numbers))
 
     def weights(self, mu: Tensor) -> Tensor:
         """The weights of the lifts, of the modes and of the displacement. NaN where that fails."""

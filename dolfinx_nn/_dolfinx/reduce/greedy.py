@@ -17,6 +17,7 @@ from dolfinx_nn._dolfinx.reduce.reduction import Reduced, Reduction
 from dolfinx_nn._dolfinx.reduce.result import Round, parts
 from dolfinx_nn._dolfinx.reduce.solutions import Solutions, padded
 from dolfinx_nn._dolfinx.reduce.space import SKETCH, ReducedSpace
+from dolfinx_nn._dolfinx.reduce.stability import weakest
 from dolfinx_nn._dolfinx.reduce.survey import Survey
 from dolfinx_nn._space import Floats
 from dolfinx_nn._surrogates.parts import Parts
@@ -25,6 +26,7 @@ MAX_MODES = 800
 _MAX_ENTRIES = 20_000_000
 _GROWTH = 0.3
 _UNSTABLE = 100
+_MAX_REPAIRS = 5
 _MAX_EFFORT = 2.5
 _ROUGH = "The integrands are too rough in mu or in u for a few points to represent them."
 _ROUNDING = 1e-12
@@ -37,6 +39,7 @@ class _Plan(NamedTuple):
     weights: Floats
     errors: Floats
     worst: float
+    unstable: bool = False
 
 
 def build(family: Family, tol: float, max_solves: int, progress: bool) -> Parts:
@@ -58,7 +61,7 @@ class _Greedy:
         self.solutions.start()
         self.reduction = Reduction(family, self.space, self.solutions, tol)
         # The most by which the last full solves found the estimates too low.
-        self.correction = 1.0
+        self.correction, self.repairs = 1.0, 0
         self.best: Round | None = None
 
     def run(self, bar: tqdm) -> Parts:
@@ -81,7 +84,13 @@ class _Greedy:
         """Take the next step, or say what stands in the way of a smaller error."""
         part, drift = self.reduction.nonlinear, self.reduction.drift
         stalled = len(history) > 6 and min(history[-3:]) > 0.5 * min(history[:-3])
-        limit = 0.1 * (self.tol if not len(plan.mu) else plan.worst if stalled else np.inf)
+        limit = 0.1 * (
+            self.tol
+            if not len(plan.mu)
+            else plan.worst
+            if stalled and not plan.unstable
+            else np.inf
+        )
         if part is not None and drift > limit:
             if part.effort > _MAX_EFFORT:
                 return _ROUGH
@@ -94,7 +103,7 @@ class _Greedy:
         n, operators = len(reduced.scales), reduced.solver.equations.arrays["operators"]
         if n >= MAX_MODES or operators.size >= _MAX_ENTRIES:
             return f"The solutions vary too much for {n} modes."
-        if stalled and plan.worst < 1e-9:
+        if stalled and plan.worst < 1e-9 and not plan.unstable:
             return "Rounding errors leave no more to gain."
         return None if self._solve(plan, reduced) else "Further solves gave no new modes."
 
@@ -116,6 +125,12 @@ class _Greedy:
         # More modes are of no use below the error that the sampled integrands leave.
         count, goal = max(1, round(count)), max(self.tol, 3 * float(np.median(now.defects)))
         if errors.max() <= 0.25 * goal:
+            # The true Jacobian may be singular too, as at a resonance, so the attempts are limited.
+            if self.repairs < _MAX_REPAIRS and survey.stability.crosses:
+                self.repairs, rows = self.repairs + 1, survey.stability.growth.argmax(keepdims=True)
+                return _Plan(
+                    survey.mu[rows], survey.weights[rows], errors[rows], errors.max(), True
+                )
             # The error is estimated against all modes, so those must be the better ones everywhere.
             found = survey.compress(goal)
             need = errors / np.maximum(0.7 * found.changes, max(5e-4 * goal, _ROUNDING))
@@ -139,8 +154,8 @@ class _Greedy:
         errors, floor = error(predicted), _ROUNDING + np.median(self.reduction.defects)
         self.correction = float(np.clip(np.nan_to_num(errors / (plan.errors + floor)).max(), 1, 10))
         # If the modes held the solution and the equations missed it, those are nearly singular.
-        unstable = ~(errors < _UNSTABLE * (error(true[:, :n]) + floor))
+        unstable = plan.unstable | ~(errors < _UNSTABLE * (error(true[:, :n]) + floor))
         for mu, coordinates in compress(zip(plan.mu, true), self.comm.bcast(unstable)):
-            weakest = self.comm.bcast(reduced.weakest(mu, coordinates[:n]))
-            solutions.stabilise(mu, coordinates, weakest)
+            found = weakest(reduced.solver, mu, coordinates[:n] / reduced.scales) * reduced.scales
+            solutions.stabilise(mu, coordinates, self.comm.bcast(found))
         return len(self.space.vectors) > n

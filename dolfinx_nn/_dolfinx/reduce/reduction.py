@@ -47,13 +47,6 @@ class Reduced(NamedTuple):
         """``(m,)``: the relative size of changes in the weights."""
         return self.norms.relative(torch.from_numpy(change), torch.from_numpy(sizes)).numpy()
 
-    def weakest(self, mu: Floats, coordinates: Floats) -> Floats:
-        """``(2, n)``: the trial and the test function for which the Jacobian is smallest."""
-        equations, a = self.solver.equations, torch.from_numpy(coordinates[None] / self.scales)
-        terms = self.solver.data.terms(equations, torch.from_numpy(mu[None]))
-        trial, _, test = np.linalg.svd(equations.residual(terms, a)[1][0].nan_to_num(0, 0, 0))
-        return np.array([trial[:, -1], test[-1]]) * self.scales
-
     def errors(self, mu: Floats, coordinates: Floats) -> Floats:
         """``(m,)``: the relative errors against true coordinates; infinite where solving fails."""
         a, sizes = self.solve(mu)

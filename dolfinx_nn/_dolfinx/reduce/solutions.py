@@ -65,10 +65,7 @@ class Solutions:
         self.mu, self.sizes = np.vstack([self.mu, parameters]), np.vstack([self.sizes, sizes])
 
     def stabilise(self, mu: Floats, coordinates: Floats, weakest: Floats) -> None:
-        """Add the functions that a solution's Jacobian pairs best with a trial and a test function.
-
-        A projection of an indefinite Jacobian can be singular where the Jacobian itself is not.
-        """
+        """Add the functions that a solution's Jacobian pairs best with a trial and a test one."""
         space, modes = self._space, self._space.vectors
         J = self._jacobian(mu, space.lift(mu[None])[0] + coordinates @ modes[: len(coordinates)])
         trial, test = weakest @ modes[: weakest.shape[1]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,12 @@ from scipy.linalg import qr
 
 from dolfinx_nn._dolfinx.reduce.reduction import Reduced
 from dolfinx_nn._dolfinx.reduce.space import FieldBasis
+from dolfinx_nn._dolfinx.reduce.stability import AT_ONCE, Stability, jacobians, weakest
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._surrogates.galerkin import SAFETY
 from dolfinx_nn._surrogates.modes import Decomposition, InnerProduct
 
-_AT_ONCE = 64
+_MAX_REPAIRS = 8
 
 
 class Compression(NamedTuple):
@@ -70,12 +72,38 @@ class Survey:
             if ranks != tried:
                 basis, tried = self._empty_basis(), ranks
                 _extend(basis, self._leading(ranks))
-                changes = self._changes(modes := basis.basis.vectors)
+                changes = self._changes(basis.basis.vectors)
+                # A change far above the goal is a sign of instability, and not of too few modes.
+                if not goal < changes.max() < 5 * goal and self._stabilise(basis):
+                    changes = self._changes(basis.basis.vectors)
+                modes = basis.basis.vectors
                 if changes.max() <= goal or ranks == limits:
                     _extend(basis, np.eye(modes.shape[1]))
                     return Compression(basis.basis.vectors, len(modes), changes)
                 factor = np.clip(changes.max() / goal, 1.1, 2.0)
             threshold /= factor
+
+    @cached_property
+    def stability(self) -> Stability:
+        """That of the equations with all modes."""
+        return Stability.of(self._reduced.solver, self.mu, self.weights)
+
+    def _stabilise(self, basis: FieldBasis) -> bool:
+        """Add modes while these are less stable than all, and say whether any were needed."""
+        whole, count = self._reduced.solver, len(basis.basis.vectors)
+        for _ in range(_MAX_REPAIRS if count else 0):
+            modes = basis.basis.vectors
+            solver, weights = whole.projected(modes), self.weights @ modes.T
+            own = Stability.of(solver, self.mu, weights)
+            excess = own.growth / self.stability.growth
+            if excess.max() < 2 and own.crosses <= self.stability.crosses:
+                break
+            i = excess.argmax()
+            trial, test = weakest(solver, self.mu[i], weights[i]) @ modes
+            J = jacobians(whole, self.mu[i : i + 1], self.weights[i : i + 1])[0].numpy()
+            partners = np.array([trial @ J, J @ test])
+            _extend(basis, partners / np.linalg.norm(partners, axis=1, keepdims=True))
+        return len(basis.basis.vectors) > count
 
     def _empty_basis(self) -> FieldBasis:
         order, coupling = self._reduced.order, self._reduced.coupling
@@ -105,8 +133,8 @@ class Survey:
         kept = self._leading([int(0.7 * pod.rank(1e-14)) for pod in self._decompositions])
         rest = a - a @ kept.T @ kept + 1e-30
         residuals, responses = [], []
-        for start in range(0, max(1, len(a)), _AT_ONCE):
-            mu, own, d = (torch.from_numpy(x[start : start + _AT_ONCE]) for x in (self.mu, a, rest))
+        for start in range(0, max(1, len(a)), AT_ONCE):
+            mu, own, d = (torch.from_numpy(x[start : start + AT_ONCE]) for x in (self.mu, a, rest))
             terms = reduced.solver.data.terms(reduced.sketch, mu)
             residual, slope = reduced.sketch.residual(terms, own)
             residuals.append(residual.numpy())
