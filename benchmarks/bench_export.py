@@ -64,7 +64,13 @@ def onnx(names, folder):
 
 
 def outside(names, folder):
-    row = table("Case", "On the boundary", "Wider box, NaN", 'Wider box, `"nearest"`', "One point")
+    row = table(
+        "Case",
+        "On the boundary",
+        "Wider box, NaN",
+        'Wider box, `"nearest"`',
+        "A call with one point",
+    )
     for name in names or ["Gmsh 2D P2", "3D P2", "hexahedron Q2"]:
         net = dnn.to_torch(cases.field(name), outside="nan")
         (low, high), exported = net.bounds, session(net, folder)[0]

@@ -128,7 +128,7 @@ def test_the_file_is_standard_and_takes_any_batch(u, tmp_path):
         ("grad", ["n", 2, 2]),
     ]
     x, _, values, _ = oracle.sample(u, 400)
-    for n in (0, 1, 2, 4096, 4097, len(x)):
+    for n in (0, 1, 2, 8192, 8193, len(x)):
         assert distance(exported(x[:n])["y"], values[:n, None] * [1, 2]) < 1e-13
 
 

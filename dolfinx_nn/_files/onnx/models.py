@@ -18,7 +18,7 @@ from dolfinx_nn._models.model import Model, check_whole
 from dolfinx_nn._search.tensor.loops import EXECUTOR, Executor
 from dolfinx_nn._torch import exporting
 
-CHUNK = 4096
+CHUNK = 8192
 """The most points that are worked on at once. Their intermediate results stay in the cache."""
 _FLOAT = np.dtype(np.float64)
 _FIRST_AXES = {"x": "n", "t": "n", "mu": "m"}
