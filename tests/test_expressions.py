@@ -89,6 +89,7 @@ def test_complex_numbers(msh):
     k, x = fem.Constant(msh, np.complex128(2 + 1j)), ufl.SpatialCoordinate(msh)
     entries = [ufl.inner(ufl.grad(u), k * ufl.grad(u)), ufl.exp(1j * x[0]) * ufl.sqrt(u)]
     assert_matches(ufl.as_vector([*entries, abs(u) + ufl.imag(u)]), msh, np.complex128)
+    assert dnn.to_torch(k * u, outside="nan")([2.0, 0.0]).imag.isnan()
     size = dnn.to_torch(abs(u * k)).float()
     points = size.sample(5)[0].requires_grad_()
     assert size(points).dtype == torch.float32
@@ -125,6 +126,32 @@ def test_many_points_and_batches_of_coefficients(parts):
         assert distance(a, b) < 1e-11
     step = dnn.to_torch(ufl.sign(p))
     assert not torch.autograd.grad(step(points).sum(), list(step.parameters()))[0].any()
+
+
+def test_a_norm_has_finite_derivatives_where_it_vanishes(parts):
+    u, _, mu, _ = parts
+    u.x.array[:] = 0.0
+    model = dnn.to_torch(von_mises(u, mu))
+    x = model.sample(5)[0].requires_grad_()
+    gradients = torch.autograd.grad(model(x).sum(), [x, *model.parameters()])
+    assert not any(y.any() for y in (model(x), model.grad(x), *gradients))
+
+
+def test_an_ensemble_must_share_its_constants_and_times(parts, msh):
+    def run(*members):
+        def call(*state):
+            return torch.func.functional_call(members[0], state, (x, *t))
+
+        return torch.vmap(call)(*torch.func.stack_module_state(members))
+
+    ps, x, t = [parts[1], fields.random(msh, 3)], torch.tensor([[0.3, 0.4]]), ()
+    members = [dnn.to_torch(fem.Constant(msh, 2.0) * p) for p in ps]
+    assert distance(run(*members), torch.stack([m(x) for m in members])) < 1e-13
+    with pytest.raises(ValueError, match="other Constants"):
+        run(members[0], dnn.to_torch(fem.Constant(msh, 3.0) * ps[1]))
+    t = (0.5,)
+    with pytest.raises(ValueError, match="other times"):
+        run(*(dnn.to_torch(ps, times=[0, end]) for end in (1, 2)))
 
 
 def test_points_outside(parts):
@@ -219,7 +246,7 @@ def test_refusals(parts, msh):
         (p + elsewhere, {}, "different meshes"),
         (ufl.CellVolume(elsewhere.function_space.mesh), {}, "CellVolume"),
         (ufl.as_ufl(2.0), {}, "no Function"),
-        (p * ufl.TestFunction(p.function_space), {}, "TestFunction"),
+        (ufl.TestFunction(p.function_space), {}, "TestFunction"),
         ([2 * p, 3 * p], {}, "another formula"),
         (p - other, {"bcs": [bc]}, "share a space"),
         (2 * u, {"bcs": [bc]}, "none of the Functions"),

@@ -162,6 +162,19 @@ def test_named_fields_in_time():
     for name, y in result(x, t=t).items():
         assert distance(moved(x, t=t)[name], y) < 1e-13
     assert moved(x, t=t)["u"].requires_grad
+    assert distance(moved["u"][1](x), result["u"][1](x)) < 1e-13
+    weights = [m.quadrature(1, facets=m["walls"].find(2))[1] for m in (moved, result)]
+    assert distance(*weights) < 1e-14 and torch.equal(moved.times, result.times)
+
+
+def test_a_surrogate_keeps_its_order_of_arguments():
+    msh = MESHES["triangles"]()
+    us = steps(fem.functionspace(msh, ("P", 2)))
+    moved = dnn.Surrogate.from_snapshots(TIMES, us, tol=1e-12).moved(displacement(msh))
+    move(msh)
+    x = oracle.sample(us[1]).x
+    assert distance(moved([TIMES[1]], x), moved.frozen()([TIMES[1]], x)) < 1e-12
+    assert distance(moved.grad([TIMES[1]], x=x), moved.frozen().grad(mu=[TIMES[1]], x=x)) < 1e-11
 
 
 def test_refusals():

@@ -88,6 +88,9 @@ def test_times_out_of_range(us):
     with pytest.raises(ValueError, match=r"from -1\.0 to 2\.0, such as 5"):
         net(x[0], 5)
     assert distance(net(x[0], sum([0.1] * 20)), net[-1](x[0])) < 1e-14
+    late = dnn.to_torch(us[:2], times=[1.7e9, 1.7e9 + 1])
+    for rounded in (torch.tensor(1.7e9 + 100), torch.tensor(1.7e9 + 100, requires_grad=True)):
+        assert distance(late(x[0], rounded), net[1](x[0])) < 1e-14
     net.outside = "nearest"
     assert distance(net(x, t)[[0, 2]], torch.stack([net[0](x[0]), net[-1](x[0])])) < 1e-14
     assert (torch.autograd.grad(net(x, t).sum(), t)[0] == 0).tolist() == [True, False, True, False]

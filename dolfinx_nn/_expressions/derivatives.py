@@ -8,7 +8,7 @@ from functools import partial
 
 from dolfinx_nn._expressions.builder import Builder
 from dolfinx_nn._expressions.graph import Call, Graph, Input
-from dolfinx_nn._expressions.operations import OPERATIONS
+from dolfinx_nn._expressions.operations import OPERATIONS, TINY_ROOT
 
 
 def differentiate(b: Builder, outputs: Sequence[int], rate: Callable[[Input], int]) -> list[int]:
@@ -106,7 +106,7 @@ def _slope(b: Builder, operation: str, u: int, y: int) -> int:
     """The derivative of a function of one number ``u``, whose value is ``y``."""
     match operation:
         case "sqrt":
-            return b.call("divide", b.number(0.5), y)
+            return b.call("divide", b.number(0.5), b.sum([y, b.number(TINY_ROOT)]))
         case "exp":
             return y
         case "ln":

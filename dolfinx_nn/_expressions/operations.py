@@ -29,6 +29,14 @@ class Operation(NamedTuple):
     singular: bool = False
 
 
+TINY_ROOT = 2.0**-500
+"""Keeps the slope of a root finite at zero, so that a norm's derivative there is 0 and not NaN."""
+
+
+def _sqrt(a: Tensor) -> Tensor:
+    return (a + constant(TINY_ROOT**2)).sqrt() - constant(TINY_ROOT)
+
+
 def _real(a: Tensor) -> Tensor:
     return a.real if a.is_complex() else a
 
@@ -56,7 +64,7 @@ OPERATIONS = {
     "conj": Operation(lambda a: a.conj_physical() if a.is_complex() else a, "n"),
     "real": Operation(_real, "n"),
     "imag": Operation(_imag, "n"),
-    "sqrt": Operation(torch.sqrt, "n", singular=True),
+    "sqrt": Operation(_sqrt, "n", singular=True),
     "exp": Operation(torch.exp, "n", singular=True),
     "ln": Operation(torch.log, "n", singular=True),
     "sin": Operation(torch.sin, "n"),

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import copy
+import math
+import zlib
 from typing import TYPE_CHECKING, Literal, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._models.fingerprint import Fingerprint
 from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.network import Network
+from dolfinx_nn._torch import as_array
 
 if TYPE_CHECKING:
     from dolfinx_nn._mpi.shard import Shard
@@ -61,6 +65,7 @@ class Fixed(Model):
         super().__init__(network.domain, network.value_shape, network.name)
         self.__dict__["network"] = network.requires_grad_(False)
         self.register_buffer("placed", torch.zeros((), device="cpu"), persistent=False)
+        self._values = zlib.crc32(as_array(network.effective()).tobytes()).to_bytes(4)
         self.converted()
 
     @property
@@ -70,12 +75,19 @@ class Fixed(Model):
 
     def evaluate(self, points: Points, order: int) -> Tensor:
         """The field or its derivatives at located points."""
+        self._fingerprint.check(self, "tags or cells")
         return self.network.evaluate(points, order)
 
     def converted(self) -> None:
         """Move the values along."""
         super().converted()
         self.network.to(self.device).requires_grad_(False)
+        self._fingerprint = Fingerprint(self, self.device, self._values)
+
+
+def not_a_number(like: Tensor) -> Tensor:
+    """NaN, in both parts of a complex number."""
+    return like.new_tensor(complex(math.nan, math.nan) if like.is_complex() else math.nan)
 
 
 def networks(model: Model) -> list[Network]:

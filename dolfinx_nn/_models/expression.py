@@ -15,9 +15,11 @@ from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._expressions.graph import Graph
 from dolfinx_nn._expressions.jet import CLOSEST, CONSTANTS, COORDINATES, FIRST_FIELD, Jet, in_double
 from dolfinx_nn._inputs import TensorLike, as_tensor
-from dolfinx_nn._models.composite import Composite, Fixed, copy_with
+from dolfinx_nn._models.composite import Composite, Fixed, copy_with, not_a_number
 from dolfinx_nn._models.coordinates import Coordinates
+from dolfinx_nn._models.fingerprint import Fingerprint
 from dolfinx_nn._models.network import Network
+from dolfinx_nn._torch import as_array
 
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
@@ -91,6 +93,7 @@ class Expression(Composite):
 
     def combine(self, points: Points, order: int, read: Read, constants: Tensor) -> Tensor:
         """Run the formula on what ``read`` gives, and on ``(..., 1 or n, all)`` constants."""
+        self._fingerprint.check(self, "Constants or another formula")
         # A point outside gets the Functions' gradients at the closest point. Those of the fields
         # that are continued beyond the mesh would vanish along the normal.
         projected = points.outside.reach > 0 and (self.is_shard or points.result.projected)
@@ -104,7 +107,7 @@ class Expression(Composite):
         y = self._jet.run(formula, tables)
         if points.result.lost and points.outside.fill is None:
             # A condition or a formula without Functions would hide the NaN.
-            y = torch.where(points.lost[:, None], math.nan, y)
+            y = torch.where(points.lost[:, None], not_a_number(y), y)
         dtypes = [t.dtype for (source, _), t in tables.items() if source in self._trainable]
         dtype = reduce(torch.promote_types, dtypes or [self.placed.dtype])
         if y.is_complex():
@@ -158,6 +161,8 @@ class Expression(Composite):
     def converted(self) -> None:
         """Move the Constants along, and prepare the coordinates."""
         super().converted()
+        values = b"" if self.constants.is_meta else as_array(self.constants).tobytes()
+        self._fingerprint = Fingerprint(self, self.device, repr(self.graph).encode(), values)
         self.constants = self.constants.to(self.device)
         self._coordinates = self._coordinates.prepared(self.domain, self.device, self.policy)
         # torch.compile cannot follow the making of a formula.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -54,11 +54,11 @@ class Moved(Model, Generic[M]):
         displacement: From ``(n, gdim)`` points of the original mesh to their displacements.
     """
 
-    def __init__(self, field: M, displacement: Displacement) -> None:
+    def __init__(self, field: M, displacement: Displacement, state: _State | None = None) -> None:
         super().__init__(field.domain, field.value_shape, field.name)
         _check(field, displacement)
         self.field, self.displacement, self.arguments = field, displacement, field.arguments
-        self._state = _State()
+        self._state = state or _State()
         self.adopt_settings(field)
         self._update()
 
@@ -71,6 +71,39 @@ class Moved(Model, Generic[M]):
     def bounds(self) -> Tensor:
         """``(2, gdim)``: the corners of a box that holds the deformed body."""
         return torch.tensor(self._update()[0].domain.bounds)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """The values. The arguments are those of the field's own call."""
+        args = self._points_first(args, kwargs)
+        return super().forward(*args, **kwargs)
+
+    def grad(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """The gradient."""
+        args = self._points_first(args, kwargs)
+        return super().grad(*args, **kwargs)
+
+    def _points_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """A surrogate takes its parameters before the points."""
+        if "mu" not in self.arguments or "mu" in kwargs:
+            return args
+        return (kwargs.pop("x"), *args) if "x" in kwargs else args[::-1]
+
+    def __getitem__(self, key: int | str) -> Any:
+        """One step or named field, on the same body. Facet tags are given as they are."""
+        part = self.field[key]  # type: ignore[index]
+        if isinstance(part, Tags) and part.on_facets:
+            return part
+        moved = Moved(part, self.displacement, self._state)
+        moved.policy = self.policy
+        moved.converted()
+        return moved
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if name in ("find", "keys", "tags", "times"):
+                return getattr(self.field, name)
+            return super().__getattr__(name)
 
     def frozen(self) -> M:
         """A copy of the field on the body as it is now, which no longer has the displacement."""
@@ -143,7 +176,8 @@ class Moved(Model, Generic[M]):
             with untraced():
                 state.folds = state.folds or Folds(original)
                 state.folds.check((body := Body(original, values)).domain)
-            state.body, self.domain = body, body.domain
+            state.body = body
+        self.domain = body.domain
         return body, nodes
 
     def _nodes(self, tensors: dict[str, Tensor] | None) -> Tensor:

@@ -12,6 +12,7 @@ from dolfinx_nn._evaluate.task import Blend
 from dolfinx_nn._inputs import TensorLike
 from dolfinx_nn._models.composite import Composite
 from dolfinx_nn._models.expression import Expression
+from dolfinx_nn._models.fingerprint import Fingerprint
 from dolfinx_nn._models.growth import Spare
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._models.times import Intervals, Times, as_times, broadcast, fill
@@ -40,6 +41,7 @@ class Series(Composite, Generic[Step]):
         table = steps.constants if isinstance(steps, Expression) else steps.coefficients
         if table.shape[:-1] != (len(self),):
             raise ValueError(f"There are {len(self)} times for {len(table)} steps.")
+        self.converted()
 
     @property
     def times(self) -> Tensor:
@@ -91,6 +93,7 @@ class Series(Composite, Generic[Step]):
 
         No call makes a pass over the steps that it does not use.
         """
+        self._fingerprint.check(self, "times")
         if (time := self._plain_time(t)) is not None:
             return self._at_one_time(points, order, time)
         with self.domain.together("finding times"):
@@ -180,6 +183,7 @@ class Series(Composite, Generic[Step]):
         """Prepare the times too, and treat points outside alike in the steps."""
         super().converted()
         self.timeline.on(self.device)
+        self._fingerprint = Fingerprint(self, self.device, self.timeline.values.tobytes())
         self.steps.policy = self.policy
         self.steps.converted()
 

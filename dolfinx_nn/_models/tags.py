@@ -54,6 +54,7 @@ class Tags(Fixed):
             )
         if order or self.is_shard:
             return super().evaluate(points, order)
+        self._fingerprint.check(self, "tags")
         return self._by_cell.index_select(0, points.cells + 1)
 
     def converted(self) -> None:

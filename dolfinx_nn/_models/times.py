@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,6 +13,7 @@ from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import CPU, PerDevice, to_tensor
 from dolfinx_nn._inputs import TensorLike, as_tensor
 from dolfinx_nn._jit.compile import jit, unsigned
+from dolfinx_nn._models.composite import not_a_number
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._torch import as_array, is_eager, is_plain, require
 
@@ -94,6 +94,8 @@ class Times:
         t, lost = torch.where(beyond, ends, t), t != t if outside.choice == "nearest" else beyond
         steps = (torch.searchsorted(starts, t.detach().contiguous(), right=True) - 1).clamp(min=0)
         share = (t - _take(starts, steps)) / _take(lengths, steps)
+        # A time that misses an end by rounding gets that step's value, and its interval's slope.
+        share = share.detach().clamp(0.0, 1.0) + (share - share.detach())
         first, last = 0, len(starts) - 1
         if is_eager(t):
             first, last = map(int, steps.aminmax()) if steps.numel() else (last, 0)
@@ -133,7 +135,7 @@ def _find(
             size -= half
         for p in range(len(own)):
             step = unsigned(own[p])
-            share = (times[p] - starts[step]) / lengths[step]
+            share = min(max((times[p] - starts[step]) / lengths[step], 0.0), 1.0)
             shares[block + p, 0], shares[block + p, 1] = 1.0 - share, share
             first, last = min(first, own[p]), max(last, own[p])
             inside &= (low <= times[p]) & (times[p] <= high)
@@ -178,5 +180,6 @@ def broadcast(points: Points, t: TensorLike | float | None) -> Points:
 
 def fill(y: Tensor, beyond: Tensor, outside: Outside, order: int) -> Tensor:
     """Give the results for times out of range the value of points outside."""
-    value = math.nan if outside.fill is None else 0.0 if order else outside.fill
-    return torch.where(beyond, y.new_tensor(value), y)
+    if outside.fill is None:
+        return torch.where(beyond, not_a_number(y), y)
+    return torch.where(beyond, y.new_tensor(0.0 if order else outside.fill), y)

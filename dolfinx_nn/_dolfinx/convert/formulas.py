@@ -44,7 +44,7 @@ def meshes(expression: Expr) -> list[mesh.Mesh]:
     for terminal in traverse_unique_terminals(expression):
         if isinstance(terminal, fem.Function):
             found.append(terminal.function_space.mesh)
-        elif isinstance(terminal, classes.GeometricQuantity | classes.Constant):
+        elif isinstance(terminal, classes.GeometricQuantity | classes.Constant | classes.Argument):
             domain = terminal.ufl_domains()[0]
             if domain.ufl_cargo() is not None:
                 own = mesh.Mesh(domain.ufl_cargo(), domain)
