@@ -82,6 +82,10 @@ def test_second_derivatives_on_a_curved_surface():
     msh = meshes.box(COMM, "triangle", 2, order=2, warp=fields.dome)
     u, x = fields.random(msh, 2), ufl.SpatialCoordinate(msh)
     assert_matches(ufl.grad(ufl.grad(u)) * x[2], msh)
+    slope, points = dnn.to_torch(ufl.grad(u)), torch.tensor(oracle.sample(u).x)
+    hessian = dnn.to_torch(ufl.grad(ufl.grad(u)))(points)
+    assert distance(slope.grad(points), hessian) < 1e-11
+    assert distance(torch.vmap(torch.func.jacrev(slope))(points), hessian) < 1e-11
 
 
 def test_complex_numbers(msh):
@@ -90,6 +94,9 @@ def test_complex_numbers(msh):
     entries = [ufl.inner(ufl.grad(u), k * ufl.grad(u)), ufl.exp(1j * x[0]) * ufl.sqrt(u)]
     assert_matches(ufl.as_vector([*entries, abs(u) + ufl.imag(u)]), msh, np.complex128)
     assert dnn.to_torch(k * u, outside="nan")([2.0, 0.0]).imag.isnan()
+    mixed = dnn.to_torch(ufl.conditional(x[0] < 0.5, fields.random(msh, 1), u))
+    mixed([[0.2, 0.3], [0.7, 0.3]]).abs().sum().backward()
+    assert all(c.grad.any() for c in mixed.parameters())
     size = dnn.to_torch(abs(u * k)).float()
     points = size.sample(5)[0].requires_grad_()
     assert size(points).dtype == torch.float32

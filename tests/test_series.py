@@ -106,6 +106,15 @@ def test_times_out_of_range(us):
     assert distance(*rates) < 1e-13
 
 
+def test_a_step_is_unaffected_by_a_diverged_one(us):
+    diverged = us[0].copy()
+    diverged.x.array[:] = np.nan
+    net = dnn.to_torch([diverged, us[1], diverged, us[3]], times=range(4))
+    x = oracle.sample(us[1]).x
+    for i in (1, 3):
+        assert distance(net(x, i), oracle.sample(us[i]).values) < 1e-13
+
+
 def test_appending(us, msh, tmp_path):
     u, k, kappa = us[0].copy(), fem.Constant(msh, 0.0), fields.random(msh, 1)
     named = {"u": u, "energy": k * ufl.inner(u, u)}

@@ -37,6 +37,14 @@ def _sqrt(a: Tensor) -> Tensor:
     return (a + constant(TINY_ROOT**2)).sqrt() - constant(TINY_ROOT)
 
 
+def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """PyTorch's backward pass fails if only one branch is complex."""
+    if a.is_complex() != b.is_complex():
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        a, b = a.to(dtype), b.to(dtype)
+    return torch.where(condition, a, b)
+
+
 def _real(a: Tensor) -> Tensor:
     return a.real if a.is_complex() else a
 
@@ -83,7 +91,7 @@ OPERATIONS = {
     "and": Operation(torch.logical_and, "cc", "c"),
     "or": Operation(torch.logical_or, "cc", "c"),
     "not": Operation(torch.logical_not, "c", "c"),
-    "where": Operation(torch.where, "cnn"),
+    "where": Operation(_where, "cnn"),
 } | {f"bessel_{kind}": Operation(partial(bessel, kind), "on", singular=True) for kind in "jyik"}
 
 

@@ -54,6 +54,8 @@ class Expression(Composite):
         self._trainable = [
             i for i, f in enumerate(functions, FIRST_FIELD) if isinstance(f, Network)
         ]
+        # On a curved surface, a gradient varies along the normal, which must not count.
+        self._on_surface = domain.tdim < self.gdim and any(s.axes for s in graph.inputs)
         self._check_inputs()
         self._jet, self._coordinates = Jet(graph, self.gdim), Coordinates(domain)
         self.converted()
@@ -97,6 +99,7 @@ class Expression(Composite):
         # A point outside gets the Functions' gradients at the closest point. Those of the fields
         # that are continued beyond the mesh would vanish along the normal.
         projected = points.outside.reach > 0 and (self.is_shard or points.result.projected)
+        projected = projected or self._on_surface
         inside = points.on_mesh(self._coordinates.closest(points, 0)) if projected else points
         formula, n = self._jet.formula(order, projected), points.x.shape[0]
         tables = {(CONSTANTS, 0): constants.expand(*constants.shape[:-2], n, -1)}
@@ -166,7 +169,7 @@ class Expression(Composite):
         self.constants = self.constants.to(self.device)
         self._coordinates = self._coordinates.prepared(self.domain, self.device, self.policy)
         # torch.compile cannot follow the making of a formula.
-        self._jet.formula(1, self.policy.reach > 0)
+        self._jet.formula(1, self.policy.reach > 0 or self._on_surface)
 
     def write_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """Add the Constants."""

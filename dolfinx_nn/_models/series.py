@@ -116,6 +116,10 @@ class Series(Composite, Generic[Step]):
 
     def _at_one_time(self, points: Points, order: int, t: float) -> Tensor:
         (step, share), steps = self.timeline.interval(t), self.steps
+        if share in (0.0, 1.0):
+            # The neighbour may not be finite, as after a solver has diverged.
+            step += int(share)
+            return self._read(points, order, slice(step, step + 1), None)[0]
         used = slice(step, step + 2)
         # Blending the coefficients saves the second evaluation, but is a pass over the DOFs.
         if isinstance(steps, Network) and steps.basis.size < 20_000 + 16 * len(points.x):
