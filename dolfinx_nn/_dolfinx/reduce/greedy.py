@@ -127,7 +127,7 @@ class _Greedy:
         if errors.max() <= 0.25 * goal:
             # The true Jacobian may be singular too, as at a resonance, so the attempts are limited.
             if self.repairs < _MAX_REPAIRS and survey.stability.crosses:
-                self.repairs, rows = self.repairs + 1, survey.stability.growth.argmax(keepdims=True)
+                self.repairs, rows = self.repairs + 1, np.argsort(survey.stability.growth)[-1:]
                 return _Plan(
                     survey.mu[rows], survey.weights[rows], errors[rows], errors.max(), True
                 )
