@@ -1,6 +1,7 @@
 """Learnt corrections of fields and surrogates."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from mpi4py import MPI
@@ -77,6 +78,18 @@ def test_it_starts_at_the_field_and_keeps_its_dirichlet_values(bases, kind, make
     for same in (dnn.load(tmp_path / "c", model=make().double()).eval(), averaged, model):
         assert distance(same(*mu, x), y) < 1e-14
     assert distance(model.float()(*mu, x), y) < 1e-5
+
+
+def test_onnx_and_plots(bases, tmp_path):
+    torch.manual_seed(0)
+    model = dnn.Corrected(bases["surrogate"], BranchAndTrunk().double())
+    nn.init.normal_(model.model.trunk.b.weight)
+    x = model.sample(7)[0]
+    dnn.export_onnx(model, tmp_path / "c.onnx", grad=True)
+    session = onnxruntime.InferenceSession(tmp_path / "c.onnx")
+    y, slopes = session.run(None, {"x": x.numpy(), "mu": MU.numpy()})
+    assert distance(y, model(MU, x)) < 1e-10 and distance(slopes, model.grad(MU, x)) < 1e-9
+    assert len(model.plot(mu=[2.0], component=0).axes) == 2
 
 
 def test_points_outside(bases):

@@ -51,6 +51,15 @@ def test_other_forms_meet_tol_and_know_their_error(built, name):
     case.assert_accurate(s, 1e-5, 12)
 
 
+def test_no_reynolds_number_makes_the_reduced_jacobian_singular():
+    """A plain projection is singular near 370, where the full Jacobian is not."""
+    case = parametric.cavity(COMM, 20)
+    case.parameters = dict(zip(case.parameters, [(10, 400), (1, 1)]))
+    s = case.build(tol=1e-3)
+    assert s.error(np.c_[np.linspace(300, 400, 500), np.ones(500)]).max() < 1e-3
+    case.assert_accurate(s, 1e-3, 1)
+
+
 def test_the_arguments_stay_as_they_were():
     case = parametric.moving(COMM)
     arrays = [case.u.x.array, case.u.function_space.mesh.geometry.x]

@@ -123,9 +123,9 @@ def moving(comm, n=4):
     return Case(F, u, parameters, bcs, prepare, displacement=shift, dirichlet={g: profile})
 
 
-def cavity(comm):
+def cavity(comm, n=4):
     """Navier-Stokes flow, whose pressure is a million times as large as its velocity."""
-    msh = meshes.box(comm, "triangle", 4)
+    msh = meshes.box(comm, "triangle", n)
     W, w, test = _unknown(msh, fields.taylor_hood(msh, 2))
     (u, p), (v, q) = ufl.split(w), ufl.split(test)
     reynolds, speed = fem.Constant(msh, 10.0), fem.Constant(msh, 1.0)
