@@ -25,7 +25,6 @@ PROBLEMS = {
     "nonlinear": (parametric.nonlinear, 64, 1e-5),
     "source": (parametric.moving_source, 100, 1e-4),
     "bracket": (parametric.bracket, 32, 1e-4),
-    "coarse-bracket": (parametric.bracket, 16, 1e-4),
     "cavity": (parametric.cavity, 40, 1e-4),
 }
 DIRECT = {"ksp_type": "preonly", "pc_type": "lu", "pc_factor_mat_solver_type": "mumps"}
