@@ -83,6 +83,8 @@ def test_given_cells_and_facets():
     assert w.sum().item() == pytest.approx(1)
     with pytest.raises(ValueError, match="pairs of a cell"):
         net.sample(5, facets=middle)
+    with pytest.raises(ValueError, match="pass them as facets="):
+        net.quadrature(1, cells=dnn.entities(msh, 2, middle))
     with pytest.raises(ValueError, match="no cell 48"):
         net.sample(5, cells=[48])
     with pytest.raises(ValueError, match="empty"):

@@ -125,7 +125,13 @@ class Domain:
         given = facets if cells is None else cells
         if given is None:
             return whole_region(self.mesh, boundary)
-        return Region(self.mesh, as_tensor(given).numpy(force=True), on_facets=cells is None)
+        members = as_tensor(given).numpy(force=True)
+        if cells is not None and members.shape[1:] == (2,):
+            raise ValueError(
+                "Cells are given as a list of numbers, and these are pairs. If they are facets, "
+                "pass them as facets=."
+            )
+        return Region(self.mesh, members, on_facets=cells is None)
 
     def owned_rows(self) -> tuple[Floats, Ints]:
         """The coordinates and the cells' nodes; on a shard, this rank's rows of them."""
