@@ -97,8 +97,11 @@ def test_all_fields_and_steps(tmp_path, capsys):
     assert run("info", result) == 0
     assert "velocity: 2 steps, at 0, 2\np: 2 steps" in capsys.readouterr().out
     assert run("convert", result, model := tmp_path / "flow.safetensors") == 0
-    assert run("info", model) == 0
     assert "velocity: P2, shape (2,)" in capsys.readouterr().out
+    assert run("info", model) == 0
+    described = capsys.readouterr().out
+    assert "2 steps from t=0 to 2" in described and "mesh from" in described
+    assert "only Python" not in described
     assert run("convert", result, tmp_path / "flow_p0_000000.vtu") == 1
 
     steps = []

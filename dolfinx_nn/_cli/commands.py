@@ -44,7 +44,7 @@ def run_info(arguments: Namespace) -> None:
         file = File(path)
         header, shards = file.header, len(file.header.get("parts", ()))
     print(f"format version {file.version}" + (f", in {shards} shards" if shards > 1 else ""))
-    if module := header.get("model") or header.get("branch"):
+    if module := header.get("model" if header.get("kind") == "corrected" else "branch"):
         with reading(path):
             file.verify(keep=False)
         print(f"{header['kind']} {header['name']!r}, with a {module} that only Python can supply")
