@@ -60,6 +60,11 @@ def test_no_reynolds_number_makes_the_reduced_jacobian_singular():
     case.assert_accurate(s, 1e-3, 1)
 
 
+def test_true_resonances_are_no_obstacle():
+    case = parametric.helmholtz(COMM)
+    case.assert_accurate(case.build(tol=1e-7), 1e-7, 10)
+
+
 def test_the_arguments_stay_as_they_were():
     case = parametric.moving(COMM)
     arrays = [case.u.x.array, case.u.function_space.mesh.geometry.x]

@@ -144,6 +144,15 @@ def cavity(comm, n=4):
     return Case(F, w, {reynolds: (10, 60), speed: (0.8, 1)}, bcs)
 
 
+def helmholtz(comm):
+    """The range of the wave number holds resonances."""
+    msh = meshes.box(comm, "triangle", 12)
+    V, u, v = _unknown(msh)
+    k, x = fem.Constant(msh, 1.0), ufl.SpatialCoordinate(msh)
+    F = (ufl.inner(ufl.grad(u), ufl.grad(v)) - k**2 * u * v - ufl.exp(x[0]) * v) * ufl.dx
+    return Case(F, u, {k: (1, 8)}, [problems.dirichlet(V)])
+
+
 def bratu(comm):
     msh = meshes.box(comm, "triangle", 5)
     V, u, v = _unknown(msh)

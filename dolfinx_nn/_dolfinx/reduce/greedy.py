@@ -105,7 +105,13 @@ class _Greedy:
             return f"The solutions vary too much for {n} modes."
         if stalled and plan.worst < 1e-9 and not plan.unstable:
             return "Rounding errors leave no more to gain."
-        return None if self._solve(plan, reduced) else "Further solves gave no new modes."
+        if self._solve(plan, reduced):
+            return None
+        if plan.unstable:
+            # No mode removes that singularity, so the full equations have it too.
+            self.repairs = _MAX_REPAIRS
+            return None
+        return "Further solves gave no new modes."
 
     def _plan(self, reduced: Reduced) -> _Plan:
         ranges, solutions, n = self.family.ranges, self.solutions, len(reduced.scales)
