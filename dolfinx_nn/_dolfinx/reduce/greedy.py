@@ -133,10 +133,9 @@ class _Greedy:
         if errors.max() <= 0.25 * goal:
             # The true Jacobian may be singular too, as at a resonance, so the attempts are limited.
             if self.repairs < _MAX_REPAIRS and survey.stability.crosses:
-                self.repairs, rows = self.repairs + 1, np.argsort(survey.stability.growth)[-1:]
-                return _Plan(
-                    survey.mu[rows], survey.weights[rows], errors[rows], errors.max(), True
-                )
+                self.repairs, worst = self.repairs + 1, [int(survey.stability.growth.argmax())]
+                mu, weights = survey.mu[worst], survey.weights[worst]
+                return _Plan(mu, weights, errors[worst], errors.max(), unstable=True)
             # The error is estimated against all modes, so those must be the better ones everywhere.
             found = survey.compress(goal)
             need = errors / np.maximum(0.7 * found.changes, max(5e-4 * goal, _ROUNDING))
