@@ -152,7 +152,7 @@ def test_ensembles(u):
     assert distance(ensemble(members), torch.stack([net(x) for net in members])) < 1e-14
     moved = fields.random(meshes.box(COMM, "triangle", 3, jitter=0.1, seed=1), 3)
     for other in (constrained(u, 3.0), constrained(moved)):
-        with pytest.raises(ValueError, match="another mesh, element or Dirichlet"):
+        with pytest.raises(ValueError, match="other mesh, elements or Dirichlet"):
             ensemble([members[0], other])
 
 

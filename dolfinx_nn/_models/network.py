@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,10 +15,11 @@ from dolfinx_nn._evaluate.outside import Choice
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._inputs import TensorLike, as_tensor
 from dolfinx_nn._models.dirichlet import Dirichlet
+from dolfinx_nn._models.fingerprint import Fingerprint
 from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.probe import Probe
 from dolfinx_nn._space import Space
-from dolfinx_nn._torch import is_eager, require
+from dolfinx_nn._torch import is_eager
 
 
 class Network(Model):
@@ -105,7 +105,7 @@ class Network(Model):
         Raises:
             ValueError: If the last axis is not ``ndofs`` long.
         """
-        self._check_fingerprint()
+        self._fingerprint.check(self, "mesh, elements or Dirichlet values")
         c = own = self.parameter("coefficients")
         if coefficients is not None:
             c = as_tensor(coefficients).to(own.device)
@@ -153,7 +153,7 @@ class Network(Model):
             value = super().__getattr__(name)
             # Weight decay shrinks the parameter's Dirichlet entries, which a reader should not see.
             if name == "coefficients" and self.__dict__.get("dirichlet") and is_eager(value):
-                if value is self._own[0]:
+                if value is self._parameter[0]:
                     self.dirichlet.restore(value)
             return value
 
@@ -165,30 +165,16 @@ class Network(Model):
         return torch.view_as_complex(parts.real.contiguous())
 
     def converted(self) -> None:
-        """Prepare the tables for the present device, and renew the fingerprint.
-
-        The one buffer holds the bits of a checksum. An ensemble's ``functional_call`` brings each
-        member's, which shows whether its coefficients are for this mesh and Dirichlet values.
-        """
+        """Prepare the tables for the present device, and renew the fingerprint."""
         super().converted()
         self.basis.on(self.device)
-        checksum = zlib.crc32(repr(self.basis.signature).encode())
+        held = b"" if self.dirichlet is None else str(self.dirichlet.checksum).encode()
         if self.dirichlet is not None:
-            checksum ^= self.dirichlet.checksum
             self.dirichlet.on(self.device)
-        self._bits = tuple(float(checksum >> k & 1) for k in range(32))
-        bits = torch.tensor(self._bits, device=self.device)
-        self.register_buffer("fingerprint", bits, persistent=False)
-        self._own = self.parameter("coefficients"), bits
-
-    def _check_fingerprint(self) -> None:
-        bits = self.buffer("fingerprint")
-        if bits is not self._own[1] and not torch.compiler.is_exporting():
-            require(
-                (bits - torch.tensor(self._bits, device=bits.device)).abs() < 0.5,
-                "These buffers are those of a network with another mesh, element or Dirichlet "
-                "values. An ensemble's members must share those; to_torch also takes a list.",
-            )
+        self._fingerprint = Fingerprint(
+            self, self.device, repr(self.basis.signature).encode(), held
+        )
+        self._parameter = [self.parameter("coefficients")]
 
     def write_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """Add the Dirichlet values, and a signature by which another space refuses the state."""
