@@ -92,10 +92,11 @@ def test_surrogates_come_back(u, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "shards"])
-def test_files_of_version_1(kind):
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_each_version(kind, version):
     """Each holds x^3 - 2 x y on the unit square; the surrogate, mu times that."""
     model, x = (
-        dnn.load(FIXTURES / f"{kind}-1.safetensors"),
+        dnn.load(FIXTURES / f"{kind}-{version}.safetensors"),
         np.random.default_rng(0).random((20, 2)),
     )
     y = model([2.0], x)[0] / 2 if kind == "surrogate" else model(x).flatten()

@@ -160,3 +160,21 @@ def test_owners_of_rounded_dof_coordinates_ignore_the_numbering(cell, outside):
         return dnn.to_torch(u, outside="nearest")(x + 0.3 * x[:, ::-1] + 3)
 
     assert distance(centres(True), centres(False)) < 1e-14
+
+
+def test_a_surface_cell_with_a_sharp_crease():
+    nodes = np.array(
+        [
+            *([-1.278364, -0.143939, -1.281271], [-1.10714, 0.225811, -1.006308]),
+            *([-0.916443, 0.774748, -1.334894], [-1.023027, 0.47209, -1.173474]),
+            *([-1.016241, 0.505362, -1.246287], [-1.190968, 0.053324, -1.174196]),
+            *([-1.017724, 0.474555, -1.112474], [-1.214331, -0.008495, -1.165521]),
+            *([-1.203284, 0.016575, -1.156403], [-1.105036, 0.257152, -1.123447]),
+        ]
+    )
+    variant = basix.LagrangeVariant.equispaced
+    element = basix.ufl.element("P", "triangle", 3, lagrange_variant=variant, shape=(3,))
+    msh = mesh.create_mesh(COMM, np.arange(10)[None], element, nodes)
+    X = basix.create_lattice(basix.CellType.triangle, 60, basix.LatticeType.equispaced, True)
+    x = element.basix_element.tabulate(0, X)[0, :, :, 0] @ nodes
+    assert (dnn.to_torch(fem.functionspace(msh, ("P", 1))).locate(x) == 0).all()

@@ -19,7 +19,7 @@ from dolfinx_nn._search.shapes import node_of
 from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic.interpreter import Program
 
-_ITERATIONS, _RETRIES = 60, 400
+_ITERATIONS, _RETRIES = 60, 4000
 _DIFFERENCE = 2.0**-20
 
 
@@ -162,7 +162,9 @@ def closest_bent(
             break
         if start >= count:
             # A surface may pass close by itself, so a near miss can be a hit on another sheet.
-            if frames.tdim == frames.gdim or not 1e-13 < distance < 0.05:
+            # The nearer it is, the narrower a crease may be, and the more starts it takes.
+            near = 0.05 if start < _RETRIES // 10 else 1e-3
+            if frames.tdim == frames.gdim or not 1e-13 < distance < near:
                 break
             # These irrational steps fill the square evenly.
             X = start * 0.7548776662 % 1.0, start * 0.5698402910 % 1.0 * (frames.tdim > 1), 0.0
