@@ -26,10 +26,12 @@ test: test-serial test-parallel
 test-serial: env-dev
 	$(RUN) python -m pytest -q --numprocesses $(WORKERS) --dist worksteal
 
-# `-m mpi4py` ends all ranks when one of them stops at a failure.
+# `-m mpi4py` ends all ranks when one of them stops at a failure. The throttle lets MPICH's waiting
+# ranks sleep, so that there can be more ranks than cores.
 test-parallel: env-dev
 	for n in $(RANKS); do \
-	    MPIEXEC_TIMEOUT=$(MPI_TIMEOUT) OMP_NUM_THREADS=1 $(RUN) mpiexec -n $$n \
+	    MPIEXEC_TIMEOUT=$(MPI_TIMEOUT) OMP_NUM_THREADS=1 MPIR_CVAR_CH4_PROGRESS_THROTTLE=1 \
+	        MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT=200 $(RUN) mpiexec -n $$n \
 	        python -m mpi4py -m pytest -q -x -p no:cacheprovider tests/parallel || exit 1; \
 	done
 

@@ -42,9 +42,10 @@ class Grid:
         cells = cells[:, perm_vtk(mesh.to_type(self.cell), cells.shape[1])]
         ghosts = _joined([(piece.cell_data.get(GHOSTS), piece.cells) for piece in pieces])
         self.rows: Ints = np.flatnonzero(ghosts == 0)
+        self._doubts: Ints = np.empty((2, 0), np.int64)
         if len(pieces) > 1:
             cells = _owners(pieces, self.x, cells)[cells]
-            self.rows = _each_once(cells[:, : self.nvertices], self.rows, pieces)
+            self.rows, self._doubts = _each_once(cells[:, : self.nvertices], self.rows, pieces)
         self.cells = cells[self.rows]
 
     @property
@@ -61,6 +62,15 @@ class Grid:
     def nodes(self) -> Nodes:
         """The nodes, to recover the geometry from."""
         return Nodes(self.cell, self.degree, self.x, self.cells, self.nnodes < self.cells.size)
+
+    def check_cell_data(self, values: np.ndarray) -> None:
+        """Refuse data whose copies differ in a cell with no known owner."""
+        kept, others = values[self._doubts]
+        if not np.array_equal(kept, others, equal_nan=True):
+            raise ValueError(
+                "the ranks wrote different values for a cell, and it does not say which owns it. "
+                "Call u.x.scatter_forward() before writing."
+            )
 
     def describes(self, pieces: list[Piece]) -> bool:
         """Whether these pieces have the very same nodes and cells."""
@@ -95,19 +105,31 @@ def _owners(pieces: list[Piece], x: np.ndarray, cells: Ints) -> Ints:
     return first_copies(merge_nodes(x, cells)) if shared else np.arange(len(x))
 
 
-def _each_once(vertices: Ints, rows: Ints, pieces: list[Piece]) -> Ints:
-    """Keep one copy of each of these cells.
+def _each_once(vertices: Ints, rows: Ints, pieces: list[Piece]) -> tuple[Ints, Ints]:
+    """Keep the owner's copy of each of these cells.
 
-    VTX does not mark its ghost cells. They follow a piece's own ones, so the copy to keep is the
-    one that comes least far after the last cell which no other piece has.
+    VTX does not mark its ghost cells, but they follow a piece's own ones, and each cell has one
+    owner. So a copy that is owned makes all before it owned, and a ghost makes all after it ghosts.
+
+    Returns:
+        The rows to keep, and ``(2, n)`` pairs of one of those and a copy that may be the owner's.
     """
     keys = np.ascontiguousarray(np.sort(vertices[rows], axis=1))
     keys = keys.view(f"V{keys.shape[1] * keys.itemsize}").ravel()
-    _, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    ends = np.cumsum([len(piece.cells) for piece in pieces])
-    piece = np.searchsorted(ends, rows, side="right")
-    last_own = np.concatenate([[0], ends[:-1]])
-    alone = counts[numbers] == 1
-    np.maximum.at(last_own, piece[alone], rows[alone])
-    order = np.argsort(rows - last_own[piece], kind="stable")
-    return np.sort(rows[order[np.unique(numbers[order], return_index=True)[1]]])
+    numbers = np.unique(keys, return_inverse=True)[1]
+    piece = np.searchsorted(np.cumsum([len(piece.cells) for piece in pieces]), rows, side="right")
+    ghost = np.zeros(len(rows), bool)
+    while True:
+        last_own, first_ghost = np.full(len(pieces), -1), np.full(len(pieces), len(vertices))
+        only = ~ghost & (np.bincount(numbers, ~ghost)[numbers] == 1)
+        np.maximum.at(last_own, piece[only], rows[only])
+        own = rows <= last_own[piece]
+        taken = ~own & (np.bincount(numbers, own)[numbers] > 0)
+        np.minimum.at(first_ghost, piece[taken], rows[taken])
+        if not (found := ~ghost & (rows >= first_ghost[piece])).any():
+            break
+        ghost |= found
+    order = np.argsort(ghost, kind="stable")
+    kept = rows[order[np.unique(numbers[order], return_index=True)[1]]]
+    doubtful = ~ghost & (kept[numbers] != rows)
+    return np.sort(kept), np.array([kept[numbers[doubtful]], rows[doubtful]])

@@ -139,6 +139,8 @@ class Collector:
     def _field(
         self, name: str, grid: Grid, steps: list[np.ndarray], on_cells: bool, msh: MeshArrays
     ) -> FieldTable:
+        for values in steps if on_cells else ():
+            grid.check_cell_data(values)
         degree, cells = (0, grid.rows[:, None]) if on_cells else (grid.degree, grid.cells)
         if self.hints.get("degree", degree) != degree:
             raise ValueError(f"{name!r} has the degree {degree}, and not {self.hints['degree']}.")
