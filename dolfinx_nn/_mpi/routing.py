@@ -67,13 +67,17 @@ class Assignment(NamedTuple):
 
 
 class Router:
-    """Knows a few boxes around each rank's cells. Making one is collective."""
+    """Knows a few boxes around each rank's cells."""
 
     def __init__(self, comm: MPI.Comm, index: Index, bounds: Floats) -> None:
-        self._comm, self._index, own = comm, index, outline(index)
-        self._bounds = bounds
+        self._comm, self._index, self._bounds = comm, index, bounds
+
+    @cached_property
+    def _outlines(self) -> Outlines:
+        """They need the search's tree, so they wait for the first doubtful point. Collective."""
+        comm, own = self._comm, outline(self._index)
         parts = allgather_rows(comm, np.full(len(own), comm.rank))
-        self._outlines = Outlines(allgather_rows(comm, own), parts)
+        return Outlines(allgather_rows(comm, own), parts)
 
     def assign(self, x: Floats, eps: float, reach: float) -> Assignment:
         """Share out the points, by the rule of the serial search. Collective."""
