@@ -1,4 +1,4 @@
-"""Shards on 1 to 8 ranks: times, memory and traffic. It starts ``mpiexec`` itself."""
+"""Shards on 1 to 4 ranks: times, memory and traffic. It starts ``mpiexec`` itself."""
 
 import json
 import subprocess
@@ -91,7 +91,7 @@ def measure():
 
 def main():
     runs = {}
-    for ranks in (1, 2, 4, 8):
+    for ranks in (1, 2, 4):
         command = ["mpiexec", "-n", str(ranks), sys.executable, "-m", "mpi4py", __file__, "measure"]
         runs[ranks] = json.loads(subprocess.check_output(command).splitlines()[-1])
     row = table(
