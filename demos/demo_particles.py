@@ -3,15 +3,13 @@
 The flow is Schäfer and Turek's benchmark 2D-2, at a Reynolds number of 100.
 """
 
-import basix.ufl
-import gmsh
 import numpy as np
 import torch
 import ufl
+from channel import channel_mesh, taylor_hood
 from common import DIRECT, QUICK, save
-from dolfinx import fem, mesh
+from dolfinx import fem
 from dolfinx.fem.petsc import LinearProblem
-from dolfinx.io.gmsh import model_to_mesh
 from matplotlib.figure import Figure
 from mpi4py import MPI
 from torchdiffeq import odeint
@@ -21,35 +19,15 @@ import dolfinx_nn as dnn
 SIZE, DT, END = (0.1, 0.02, 0.8) if QUICK else (0.06, 0.005, 5.0)
 START = END - (0.4 if QUICK else 1.6)
 
-# A channel of 2.2 by 0.41 with a hole of diameter 0.1, in quadratic triangles.
-gmsh.initialize(interruptible=False)
-gmsh.option.setNumber("General.Terminal", 0)
-occ = gmsh.model.occ
-occ.cut([(2, occ.addRectangle(0, 0, 0, 2.2, 0.41))], [(2, occ.addDisk(0.2, 0.2, 0, 0.05, 0.05))])
-occ.synchronize()
-gmsh.model.addPhysicalGroup(2, [tag for _, tag in gmsh.model.getEntities(2)])
-gmsh.option.setNumber("Mesh.MeshSizeExtendFromBoundary", 0)
-gmsh.model.mesh.setSizeCallback(
-    lambda dim, tag, x, y, z, size: SIZE * min(np.hypot(x - 0.2, 2 * (y - 0.2)) + 0.15, 0.8)
-)
-gmsh.model.mesh.generate(2)
-gmsh.model.mesh.setOrder(2)
-msh = model_to_mesh(gmsh.model, MPI.COMM_SELF, 0, gdim=2).mesh
-gmsh.finalize()
 
-velocity = basix.ufl.element("Lagrange", "triangle", 2, shape=(2,))
-W = fem.functionspace(
-    msh, basix.ufl.mixed_element([velocity, basix.ufl.element("Lagrange", "triangle", 1)])
-)
-V = fem.functionspace(msh, velocity)
-inflow = fem.Function(V)
-inflow.interpolate(
-    lambda x: np.array([6 * x[1] * (0.41 - x[1]) / 0.41**2 * (x[0] < 1e-9), 0 * x[0]])
-)
-walls = mesh.locate_entities_boundary(
-    msh, 1, lambda x: (x[0] < 2.2 - 1e-9) | (x[1] * (0.41 - x[1]) < 1e-9)
-)
-bc = fem.dirichletbc(inflow, fem.locate_dofs_topological((W.sub(0), V), 1, walls), W.sub(0))
+# A channel of 2.2 by 0.41 with a hole of diameter 0.1, in quadratic triangles.
+def size(x, y):
+    return SIZE * min(np.hypot(x - 0.2, 2 * (y - 0.2)) + 0.15, 0.8)
+
+
+options = {"Mesh.MeshSizeExtendFromBoundary": 0}
+msh = channel_mesh(MPI.COMM_SELF, 2.2, 0.41, (0.2, 0.2), 0.05, options, size)
+W, V, bc = taylor_hood(msh, 2.2, 0.41)
 
 # BDF2, with one Newton step from the extrapolated velocity.
 w, w_before = fem.Function(W), fem.Function(W)

@@ -1,14 +1,12 @@
 """Stokes flow past a cylinder on curved cells: a whole Taylor-Hood Function as one network."""
 
-import basix.ufl
-import gmsh
 import numpy as np
 import torch
 import ufl
+from channel import channel_mesh, taylor_hood
 from common import DIRECT, QUICK, paint, panels, save
 from dolfinx import fem, mesh
 from dolfinx.fem.petsc import LinearProblem
-from dolfinx.io.gmsh import model_to_mesh
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
@@ -18,30 +16,12 @@ import dolfinx_nn as dnn
 LENGTH, CENTRE, RADIUS, DRAG = 3.0, (1.5, 0.5), 0.25, 132.358
 
 # Quadratic triangles, which get smaller towards the cylinder.
-gmsh.initialize(interruptible=False)
-gmsh.option.setNumber("General.Terminal", 0)
-occ = gmsh.model.occ
-occ.cut([(2, occ.addRectangle(0, 0, 0, LENGTH, 1))], [(2, occ.addDisk(*CENTRE, 0, RADIUS, RADIUS))])
-occ.synchronize()
-gmsh.model.addPhysicalGroup(2, [tag for _, tag in gmsh.model.getEntities(2)])
-gmsh.option.setNumber("Mesh.MeshSizeMax", 0.1 if QUICK else 0.05)
-gmsh.option.setNumber("Mesh.MeshSizeFromCurvature", 100 if QUICK else 300)
-gmsh.model.mesh.generate(2)
-gmsh.model.mesh.setOrder(2)
-msh = model_to_mesh(gmsh.model, MPI.COMM_WORLD, 0, gdim=2).mesh
-gmsh.finalize()
-
-velocity = basix.ufl.element("Lagrange", "triangle", 2, shape=(2,))
-W = fem.functionspace(
-    msh, basix.ufl.mixed_element([velocity, basix.ufl.element("Lagrange", "triangle", 1)])
-)
-V = fem.functionspace(msh, velocity)
-inflow = fem.Function(V)
-inflow.interpolate(lambda x: np.array([6 * x[1] * (1 - x[1]) * (x[0] < 1e-9), 0 * x[0]]))
-walls = mesh.locate_entities_boundary(
-    msh, 1, lambda x: (x[0] < LENGTH - 1e-9) | (x[1] * (1 - x[1]) < 1e-9)
-)
-bc = fem.dirichletbc(inflow, fem.locate_dofs_topological((W.sub(0), V), 1, walls), W.sub(0))
+sizes = {
+    "Mesh.MeshSizeMax": 0.1 if QUICK else 0.05,
+    "Mesh.MeshSizeFromCurvature": 100 if QUICK else 300,
+}
+msh = channel_mesh(MPI.COMM_WORLD, LENGTH, 1, CENTRE, RADIUS, sizes)
+W, V, bc = taylor_hood(msh, LENGTH, 1)
 (u, p), (v, q) = ufl.TrialFunctions(W), ufl.TestFunctions(W)
 a = (ufl.inner(ufl.grad(u), ufl.grad(v)) - p * ufl.div(v) - q * ufl.div(u)) * ufl.dx
 L = fem.Constant(msh, 0.0) * q * ufl.dx
