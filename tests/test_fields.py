@@ -106,10 +106,12 @@ def test_settings_reach_each_field(named, tmp_path):
 
 
 def test_onnx(named, tmp_path):
-    result = dnn.to_torch(named, metadata=UNITS)
+    result = dnn.to_torch(named, metadata=UNITS | {"name": "run 7"})
     dnn.export_onnx(result, tmp_path / "result.onnx")
     x = result.sample(40)[0]
     session = onnxruntime.InferenceSession(tmp_path / "result.onnx")
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert (metadata["name"], metadata["metadata.name"]) == ("fields", "run 7")
     for name, y in result(x).items():
         (output,) = session.run([name], {"x": x.numpy()})
         np.testing.assert_allclose(output, y.detach().reshape(40, -1), atol=1e-11)
@@ -120,7 +122,9 @@ def test_refusals(named):
     msh = u.function_space.mesh
     elsewhere = meshes.box(MPI.COMM_SELF, "triangle", 4)
     vertices = mesh.meshtags(msh, 0, np.zeros(1, np.int32), np.ones(1, np.int32))
+    huge = mesh.meshtags(msh, 2, np.zeros(1, np.int32), np.array([2**53 + 1]))
     for error, message, call in [
+        (ValueError, "float64 cannot", lambda: dnn.to_torch({"u": u, "number": huge})),
         (ValueError, "empty", lambda: dnn.to_torch({})),
         (ValueError, "Tags need", lambda: dnn.to_torch({"walls": named["walls"]})),
         (ValueError, "another mesh", lambda: dnn.to_torch({"u": u, **tagged(elsewhere)})),

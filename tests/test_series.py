@@ -15,7 +15,7 @@ from torch.func import functional_call
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dolfinx_nn as dnn
-from support import fields, meshes, oracle
+from support import fields, meshes, oracle, problems
 from support.fields import distance
 from support.series import TIMES, between, steps
 
@@ -106,13 +106,55 @@ def test_times_out_of_range(us):
     assert distance(*rates) < 1e-13
 
 
-def test_a_step_is_unaffected_by_a_diverged_one(us):
+@pytest.mark.parametrize("formula", [False, True])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_step_is_unaffected_by_a_diverged_one(us, formula, bad, tmp_path):
     diverged = us[0].copy()
-    diverged.x.array[:] = np.nan
-    net = dnn.to_torch([diverged, us[1], diverged, us[3]], times=range(4))
-    x = oracle.sample(us[1]).x
-    for i in (1, 3):
-        assert distance(net(x, i), oracle.sample(us[i]).values) < 1e-13
+    diverged.x.array[:] = bad
+    given = [us[0], diverged, us[1], us[2], diverged, us[3]]
+    net = dnn.to_torch([u[0] * u for u in given] if formula else given, times=range(6))
+    x = net.sample(8)[0].requires_grad_()
+    for t in (torch.tensor(3.0), torch.tensor([0.0, 2, 3, 5] * 2), torch.tensor([3.0] * 8)):
+        own = [
+            dnn.to_torch(u[0] * u if formula else u) for u in (given[int(k)] for k in t.expand(8))
+        ]
+        values = torch.stack([step(point) for step, point in zip(own, x)])
+        (slopes,) = torch.autograd.grad(values.sum(), x)
+        for times in (t, t.tolist(), t.clone().requires_grad_()):
+            y = net(x, times)
+            by_x, by_c = torch.autograd.grad(y.sum(), [x, *net.parameters()])
+            assert distance(y, values) < 1e-13 and distance(by_x, slopes) < 1e-11
+            assert by_c.isfinite().all() and not by_c[[1, 4]].any()
+            assert distance(net.grad(x, times).sum(1), slopes) < 1e-11
+        assert distance(torch.vmap(net)(x, t.expand(8)), values) < 1e-13
+    # Only the interval from 2 to 3 has a rate of change.
+    t, x = torch.tensor([0.0, 2, 2.5, 3, 5], dtype=torch.float64), x[:1].detach().expand(5, 2)
+    rate = (net(x[0], 3) - net(x[0], 2)).sum().item()
+    forward = torch.func.jvp(lambda t: net(x, t).sum(1), (t,), (torch.ones_like(t),))[1]
+    (backward,) = torch.autograd.grad(net(x, t.requires_grad_()).sum(), t)
+    for found in (forward, backward):
+        np.testing.assert_allclose(found.detach(), [np.nan, rate, rate, np.nan, np.nan], 1e-12)
+    assert not net(x[0], [0.5, 3.5]).isfinite().any()
+    dnn.export_onnx(net, tmp_path / "u.onnx")
+    inputs = {"x": x.numpy().copy(), "t": t.numpy(force=True)}
+    (y,) = onnxruntime.InferenceSession(tmp_path / "u.onnx").run(None, inputs)
+    assert distance(y, net(x, t)) < 1e-12
+
+
+def test_a_formula_may_be_singular_at_the_first_step(msh):
+    us = [fem.Function(fem.functionspace(msh, ("P", 1))) for _ in range(3)]
+    us[1].x.array[:], us[2].x.array[:] = 1.0, np.e
+    net = dnn.to_torch([ufl.ln(u) for u in us], times=range(3))
+    assert distance(net([[0.3, 0.4]] * 3, [1, 1.5, 2]), [0, 0.5, 1]) < 1e-14
+
+
+def test_very_uneven_times(msh):
+    times = np.cumsum([0, *10.0 ** np.linspace(-12, 3, 60), *[1] * 40])
+    u = fem.Function(fem.functionspace(msh, ("P", 1)))
+    net = dnn.to_torch([u] * len(times), times=times)
+    net.coefficients.data[:] = torch.arange(len(times))[:, None] ** 2
+    t = np.interp(np.arange(60_001) / 600, np.arange(len(times)), times)
+    assert distance(net([0.3, 0.4], t), np.interp(t, times, np.arange(len(times)) ** 2)) < 1e-10
 
 
 def test_appending(us, msh, tmp_path):
@@ -150,8 +192,9 @@ def test_appending_rarely_copies_the_earlier_steps(us):
     assert np.array_equal(net.coefficients.detach(), [us[i % 5].x.array for i in range(100)])
 
 
-@pytest.mark.parametrize("t", [50.5, np.linspace(0, 99, 7)])
-def test_a_call_makes_no_pass_over_the_steps(us, t):
+@pytest.mark.parametrize("t", [50.5, np.linspace(0, 999, 7)])
+@pytest.mark.parametrize("held", [False, True])
+def test_a_call_makes_no_pass_over_the_steps(us, t, held):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args, kwargs=None):
             result = function(*args, **(kwargs or {}))
@@ -159,7 +202,8 @@ def test_a_call_makes_no_pass_over_the_steps(us, t):
                 sizes.append(result.numel())
             return result
 
-    net, sizes = dnn.to_torch(us * 20, times=np.arange(100)), []
+    bcs = [problems.dirichlet(us[0].function_space, [0.0, 0.0])] * held
+    net, sizes = dnn.to_torch(us * 200, times=np.arange(1000), bcs=bcs), []
     x = net.sample(7)[0]
     with Watch():
         net(x, t).square()
@@ -175,6 +219,25 @@ def test_dirichlet_values_of_each_step(us):
     net.coefficients.data.mul_(3)
     for times in (t, 1.0):
         assert distance(net(x, times), dnn.to_torch(us, times=TIMES)(x, times)) < 1e-13
+
+
+@pytest.mark.parametrize("formula", [False, True])
+def test_dirichlet_values_among_many_steps(msh, formula):
+    W = fem.functionspace(msh, fields.taylor_hood(msh, 3))
+    us, bcs = steps(W) * 200, [problems.dirichlet(W.sub(0).sub(1), 0.0, lambda x: x[0] < 1e-9)]
+    given = [u[1] * u for u in us] if formula else us
+    held, free = (dnn.to_torch(given, times=range(1000), bcs=b, outside=2.0) for b in (bcs, []))
+    (c,), fixed = held.parameters(), torch.tensor(bcs[0].dof_indices()[0])
+    c.data[:, fixed] = 7.0
+    x = torch.rand(12, 2, dtype=torch.float64) * torch.tensor([0.3, 1]) - torch.tensor([0.03, 0])
+    x[0, 0] = -1
+    t = torch.linspace(0, 999, 12, dtype=torch.float64)
+    results = []
+    for net in (held, free):
+        y = net(x.requires_grad_(), t.requires_grad_())
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, t, *net.parameters()])])
+    results[1][-1][:, fixed] = 0.0
+    assert all(distance(a, b) < 1e-10 for a, b in zip(*results))
 
 
 def test_state_keeps_times_in_double_precision(us):

@@ -80,9 +80,9 @@ def _on_cpu(task: Task, c: np.ndarray, out: np.ndarray, transpose: bool) -> None
     cells, X, _ = task.result.located
     geometry, steps = task.basis.domain.geometry, NO_STEPS
     if task.blend is not None:
-        steps = Steps(
-            as_array(task.blend.rows), as_array(task.blend.weights), task.basis.space.ndofs
-        )
+        rows, shares, _ = task.blend
+        weights = NO_STEPS.shares if shares is None else as_array(shares)
+        steps = Steps(as_array(rows), weights, task.basis.space.ndofs)
     where = np.asarray(cells), np.asarray(X), steps
     for plan in task.tabulated or task.basis.plans:
         evaluate(geometry, plan, task.order, where, c, out, transpose)

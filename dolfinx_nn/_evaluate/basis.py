@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import zlib
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,6 +20,9 @@ from dolfinx_nn._symbolic.programs import field_program
 
 if TYPE_CHECKING:
     from dolfinx_nn._evaluate.domain import Domain
+
+Entries = Callable[[Tensor, Tensor], Tensor]
+"""From vectors of rows and of owned DOFs to those entries of a table of coefficients."""
 
 
 class Basis:
@@ -77,6 +82,25 @@ class Basis:
         return self._plans.get(
             device, lambda on: [p._replace(layout=moved(p.layout, on)) for p in self.plans]
         )
+
+    @cached_property
+    def cellwise(self) -> Basis:
+        """The same functions, where a vector of coefficients holds one cell's :meth:`cell_dofs`."""
+        space, dofmaps, count = self.space, [], 0
+        for block in space.blocks:
+            first, count = count, count + math.prod(block.dofmap.shape[1:])
+            numbers = np.arange(first, count, dtype=np.int32).reshape(block.dofmap.shape[1:])
+            dofmaps.append(np.tile(numbers, (len(block.dofmap), 1, 1)))
+        return Basis(self.domain, space.rebuilt(space.mesh.x, space.mesh.nodes, dofmaps, count))
+
+    def cell_dofs(self, cells: Tensor) -> Tensor:
+        """``(n, DOFs per cell)`` int64: those of all blocks, for cells on the CPU."""
+        tables = [torch.from_numpy(block.dofmap).flatten(1) for block in self.space.blocks]
+        return torch.cat([table.index_select(0, cells) for table in tables], 1).long()
+
+    def look_up(self, entries: Entries, rows: Tensor, dofs: Tensor) -> Tensor:
+        """``entries(rows, dofs)``, asked of the ranks that own the DOFs. Collective on a shard."""
+        return entries(rows, dofs)
 
     def with_ghosts(self, c: Tensor) -> Tensor:
         """``(..., space.ndofs)``: all DOFs that the dofmaps name. Collective on a shard."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate.autograd import derivatives, direct
-from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.basis import Basis, Entries
 from dolfinx_nn._evaluate.kernels.cpu import for_reuse
 from dolfinx_nn._evaluate.kernels.plan import Plan
 from dolfinx_nn._evaluate.matrix import check_size, compress
@@ -82,7 +82,30 @@ class Points:
             ``(*batch, n, *value_shape, gdim, ...)``, in the dtype of ``c``. A point without a cell
             gets NaN. If it is to be filled later it gets 1, so that no NaN reaches a gradient.
         """
-        y = self._field(basis, c, order, blend)
+        return self._with_ones(self._field(basis, c, order, blend), basis, order)
+
+    def picked(self, basis: Basis, entries: Entries, order: int, blend: Blend) -> Tensor:
+        """:meth:`field` with a blend, for a table of which only the needed entries are made."""
+
+        def answer(part: Points, rows: Tensor, *shares: Tensor) -> Tensor:
+            found = ~part.lost
+            dofs = basis.cell_dofs(part.cells[found])[:, None]
+            pairs = torch.broadcast_tensors(rows[found, :, None].long(), dofs)
+            c = basis.look_up(entries, *(table.flatten() for table in pairs))
+            # A point without a cell reads the next one's two rows, or two of zeros.
+            c = torch.nn.functional.pad(c, (0, 2 * dofs.shape[2])).reshape(-1, dofs.shape[2])
+            own = 2 * (found.cumsum(0) - found.long())[:, None] + torch.arange(2)
+            mix = Blend(own.int(), shares[0] if shares else None, len(c))
+            return part.field(basis.cellwise, c, order, mix)
+
+        return self._with_ones(self._blended(answer, blend), basis, order)
+
+    def _blended(self, answer: Callable[..., Tensor], blend: Blend) -> Tensor:
+        """:meth:`on_owners`, with the rows of a blend and, if it has any, its shares."""
+        data = [tensor for tensor in (blend.rows, blend.shares) if tensor is not None]
+        return self.on_owners(answer, 0, math.nan if self.outside.fill is None else 1.0, *data)
+
+    def _with_ones(self, y: Tensor, basis: Basis, order: int) -> Tensor:
         if self._filled is None:
             return y
         after = len(basis.space.value_shape) + order

@@ -13,17 +13,25 @@ from dolfinx_nn._evaluate.search import SearchResult
 
 
 class Blend(NamedTuple):
-    """For each point, its own combination of two consecutive rows of a table of coefficients.
+    """For each point, its own combination of two rows of a table of coefficients.
 
     Attributes:
-        rows: ``(n,)`` int64: the first of the two.
-        weights: ``(n, 2)`` float64. No derivative reaches them.
+        rows: ``(n, 2)`` int32: the two, which may be the same.
+        shares: ``(n,)`` float64: the weight of the second; the first has the rest. No derivative
+            reaches them. None stands for the second row minus the first.
         nrows: The number of rows. The evaluation takes the table as one long vector.
     """
 
     rows: Tensor
-    weights: Tensor
+    shares: Tensor | None
     nrows: int
+
+    def weighted(self, first: Tensor, second: Tensor, axes: int) -> tuple[Tensor, Tensor]:
+        """Both times their weights. They have so many axes after that of the points."""
+        if self.shares is None:
+            return -first, second
+        shares = self.shares.reshape(-1, *[1] * axes)
+        return first * (1.0 - shares), second * shares
 
 
 class Task(NamedTuple):
@@ -56,18 +64,14 @@ class Task(NamedTuple):
         """``(..., n, ncopies, k)``: each point's entries of ``(..., ndofs)`` coefficients."""
         if self.blend is None:
             return c[..., dofs]
-        rows, weights, stride = *self.blend[:2], self.basis.space.ndofs
-        places, (first, second) = (
-            dofs + stride * rows[:, None, None],
-            weights[:, None, None].unbind(3),
-        )
-        return c[..., places] * first + c[..., places + stride] * second
+        starts = (self.blend.rows.long() * self.basis.space.ndofs)[:, None, None].unbind(3)
+        first, second = (c[..., dofs + start].double() for start in starts)
+        return torch.add(*self.blend.weighted(first, second, 2))
 
     def spread(self, dofs: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
         """The transpose of :meth:`read`: where to add what, for ``(..., n, k)`` terms."""
         if self.blend is None:
             return dofs, terms
-        rows, weights, stride = *self.blend[:2], self.basis.space.ndofs
-        places = dofs + stride * rows[:, None]
-        shares = [terms * weight for weight in weights[:, None].unbind(2)]
-        return torch.cat([places, places + stride], -1), torch.cat(shares, -1)
+        starts = (self.blend.rows.long() * self.basis.space.ndofs)[:, None].unbind(2)
+        places = torch.cat([dofs + start for start in starts], -1)
+        return places, torch.cat(self.blend.weighted(terms, terms, 1), -1)

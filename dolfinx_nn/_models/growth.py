@@ -28,8 +28,9 @@ class Spare:
             table.data[count] = row
             net.coefficients = nn.Parameter(table[: count + 1], old.requires_grad)
         if net.dirichlet is not None:
-            held = net.dirichlet.values
-            net.dirichlet = Dirichlet(net.dirichlet.mask, torch.cat([held, row[None].to(held)]))
+            held = net.dirichlet.held
+            new = row[net.dirichlet.mask][None].to(held)
+            net.dirichlet = Dirichlet(net.dirichlet.mask, torch.cat([held, new]))
         net.converted()
 
     def __reduce__(self) -> tuple[type[Spare], tuple[()]]:

@@ -51,7 +51,7 @@ class Network(Model):
         if values.shape[-1] != basis.size:
             raise ValueError(f"The space has {basis.size} DOFs, and not {values.shape[-1]}.")
         self.basis, self.coefficients = basis, nn.Parameter(values)
-        self.dirichlet = None if fixed is None else Dirichlet(as_tensor(fixed), values)
+        self.dirichlet = None if fixed is None else Dirichlet.of(as_tensor(fixed), values)
         self.converted()
 
     @property
@@ -72,7 +72,7 @@ class Network(Model):
     @property
     def fixed(self) -> Tensor | None:
         """``(ndofs,)`` bool: which DOFs a Dirichlet condition holds. None without any."""
-        return None if self.dirichlet is None else self.dirichlet.on(self.device)[0].clone()
+        return None if self.dirichlet is None else self.dirichlet.mask.to(self.device, copy=True)
 
     def forward(self, x: TensorLike, coefficients: TensorLike | None = None) -> Tensor:
         """Evaluate the field.
@@ -105,8 +105,7 @@ class Network(Model):
         Raises:
             ValueError: If the last axis is not ``ndofs`` long.
         """
-        self._fingerprint.check(self, "mesh, elements or Dirichlet values")
-        c = own = self.parameter("coefficients")
+        c = own = self._own()
         if coefficients is not None:
             c = as_tensor(coefficients).to(own.device)
             c = c if c.is_floating_point() or c.is_complex() else c.to(own.dtype)
@@ -116,17 +115,31 @@ class Network(Model):
             )
         return c if self.dirichlet is None else self.dirichlet.impose(c)
 
+    def rows(self, used: slice) -> Tensor:
+        """Some rows of :meth:`effective`, without a pass over the others."""
+        c = self._own()[used]
+        return c if self.dirichlet is None else self.dirichlet.impose(c, used)
+
+    def entries(self, used: slice, rows: Tensor, dofs: Tensor) -> Tensor:
+        """A vector of single entries of :meth:`rows`, without a pass over those."""
+        c = self._own()[used].flatten().index_select(0, rows * self.basis.size + dofs)
+        held = self.dirichlet
+        return c if held is None else held.impose_on_entries(c, rows + used.start, dofs)
+
+    def _own(self) -> Tensor:
+        self._fingerprint.check(self, "mesh, elements or Dirichlet values")
+        return self.parameter("coefficients")
+
     def __getitem__(self, index: int) -> Network:
         """A copy of one Function of a list, on the same mesh."""
-        c = self.effective()
+        c = self._own()
         if c.ndim < 2:
             raise TypeError("This network holds one Function, and no list of them.")
-        other, values = (
-            copy.deepcopy(self, {id(self.coefficients): None}),
-            c[index].detach().clone(),
-        )
+        other, values = copy.deepcopy(self, {id(c): None}), c[index].detach().clone()
+        if self.dirichlet is not None:
+            other.dirichlet = Dirichlet(self.dirichlet.mask, self.dirichlet.held[index])
+            other.dirichlet.restore(values)
         other.coefficients = nn.Parameter(values, c.requires_grad)
-        other.dirichlet = self.dirichlet and Dirichlet(self.dirichlet.mask, values)
         other.converted()
         return other
 
@@ -181,7 +194,7 @@ class Network(Model):
         if self.dirichlet is not None:
             self.dirichlet.restore(self.parameter("coefficients"))
             state[f"{prefix}fixed"] = self.dirichlet.mask.clone()
-            state[f"{prefix}fixed_values"] = self.dirichlet.values.clone()
+            state[f"{prefix}fixed_values"] = self.dirichlet.values
         state[f"{prefix}_extra_state"] = torch.tensor(self.basis.signature)
 
     def read_state(self, state: dict[str, Tensor], prefix: str) -> None:
@@ -199,7 +212,7 @@ class Network(Model):
             return
         mask, values = (state.pop(f"{prefix}{key}", None) for key in ("fixed", "fixed_values"))
         if mask is not None and values is not None:
-            self.dirichlet = Dirichlet(mask, values)
+            self.dirichlet = Dirichlet.of(mask, values)
         elif self.dirichlet is not None and given is not own:
             raise RuntimeError(
                 "The state_dict comes from a network without Dirichlet conditions, and this one "

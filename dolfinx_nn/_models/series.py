@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
@@ -123,59 +124,69 @@ class Series(Composite, Generic[Step]):
         used = slice(step, step + 2)
         # Blending the coefficients saves the second evaluation, but is a pass over the DOFs.
         if isinstance(steps, Network) and steps.basis.size < 20_000 + 16 * len(points.x):
-            c = _rows(steps, used)
+            c = steps.rows(used)
             return points.field(steps.basis, torch.lerp(c[0], c[-1], share), order)
         ends = self._read(points, order, used, None).unbind()
         return torch.lerp(ends[0], ends[-1], share)
 
     def _between(self, points: Points, order: int, found: Intervals) -> Tensor:
-        varies = found.weights.requires_grad or not (is_eager() or torch.compiler.is_exporting())
-        negated, last, varying = self.domain.agree(
-            "choosing steps", -found.first, found.last, varies
-        )
-        first, last = int(min(-negated, last)), int(last)
-        used, n, weights = slice(first, last + 2), points.x.shape[0], found.weights
+        varies = found.shares.requires_grad or not (is_eager() or torch.compiler.is_exporting())
+        flags = -found.first, found.last, varies, found.at_steps
+        negated, last, varying, at_steps = self.domain.agree("choosing steps", *flags)
+        first, n = int(min(-negated, last)), points.x.shape[0]
+        used, count = slice(first, int(last) + 1), int(last) + 1 - first
+        rows, shares, undefined = found.rows, found.shares, None
+        if shares.requires_grad and points.result.lost and points.outside.fill is None:
+            # The NaN of a point outside must not reach the gradient of a shared time.
+            shares = torch.where(points.lost, shares.detach(), shares)
 
-        def shares() -> Tensor:
-            share = weights[..., 1]
-            if points.result.lost and points.outside.fill is None:
-                # The NaN of a point outside must not reach the gradient of a shared time.
-                share = torch.where(points.lost, share.detach(), share)
-            return self._by_point(share, order)
+        def read(rows: Tensor, shares: Tensor | None) -> Tensor:
+            rows = rows - first if first else rows
+            if rows.ndim < 2 or (shares is not None and shares.ndim < 1):
+                rows, shares = rows.expand(n, 2), None if shares is None else shares.expand(n)
+            return self._read(points, order, used, Blend(rows, shares, count))
 
-        if first == last:
-            ends = self._read(points, order, used, None).unbind()
-            return torch.lerp(ends[0], ends[-1], shares().to(ends[0].dtype))
-        rows = (found.steps - first if first else found.steps).expand(n)
+        def alone(steps: Tensor) -> Tensor:
+            return read(torch.stack([steps, steps], -1), torch.zeros_like(found.shares))
 
-        def read(pair: Tensor, later: int = 0) -> Tensor:
-            blend = Blend(rows, pair.expand(n, 2), last + 2 - first)
-            return self._read(points, order, used, blend, later)
-
+        if at_steps:
+            # At a step's own time, its neighbour must not be read if that is not finite.
+            single, own, other = found.own_rows()
+            if varying:
+                with torch.no_grad():
+                    finite = alone(other).isfinite()
+                single = undefined = single & ~finite[..., None].flatten(1).all(1)
+            rows = torch.where(single[..., None], own[..., None], rows)
         if isinstance(self.steps, Expression):
-            ends = read(weights.new_tensor([1.0, 0.0])), read(weights.new_tensor([0.0, 1.0]), 1)
-            return torch.lerp(ends[0], ends[1], shares().to(ends[0].dtype))
-        y = read(weights.detach())
-        if not varying:
+            ends = [alone(steps) for steps in rows.unbind(-1)]
+            y = torch.lerp(ends[0], ends[1], self._by_point(shares, order).to(ends[0].dtype))
+        else:
+            y = read(rows, shares.detach())
+            if varying:
+                y = y + self._by_point(shares - shares.detach(), order).to(y.dtype) * read(
+                    rows, None
+                )
+        if undefined is None:
             return y
-        share = shares()
-        return y + (share - share.detach()).to(y.dtype) * read(weights.new_tensor([-1.0, 1.0]))
+        # This term is 0, and its derivative in time is NaN where there is none.
+        change = torch.where(undefined, (shares - shares.detach()).square(), 1.0).sqrt()
+        return y + self._by_point(change - change.detach(), order).to(y.dtype)
 
     def _by_point(self, tensor: Tensor, order: int) -> Tensor:
         return tensor.reshape((-1,) + (1,) * (len(self.value_shape) + order))
 
-    def _read(
-        self, points: Points, order: int, used: slice, blend: Blend | None, later: int = 0
-    ) -> Tensor:
-        """Some steps along a leading axis, or a blend of them, with the Constants of one side."""
+    def _read(self, points: Points, order: int, used: slice, blend: Blend | None) -> Tensor:
+        """Some steps along a leading axis, or a blend of them, with its first rows' Constants."""
 
         def read(net: Network, points: Points, order: int) -> Tensor:
-            return points.field(net.basis, _rows(net, used), order, blend)
+            if blend is not None and _has_few_points(net, points, blend):
+                return points.picked(net.basis, partial(net.entries, used), order, blend)
+            return points.field(net.basis, net.rows(used), order, blend)
 
         if isinstance(self.steps, Network):
             return read(self.steps, points, order)
         table = self.steps.constants[used]
-        table = table[:, None] if blend is None else table.index_select(0, blend.rows + later)
+        table = table[:, None] if blend is None else table.index_select(0, blend.rows[:, 0])
         return self.steps.combine(points, order, read, table)
 
     def example_inputs(self) -> dict[str, Tensor]:
@@ -206,10 +217,10 @@ class Series(Composite, Generic[Step]):
         return f"{len(self)} steps from t={self.timeline.first:g} to {self.timeline.last:g}"
 
 
-def _rows(net: Network, used: slice) -> Tensor:
-    """Some steps' coefficients, without a pass over all the others."""
-    if net.dirichlet is None or net.is_shard:
-        return net.effective()[used]
-    c = net.parameter("coefficients")[used]
-    mask, values = net.dirichlet.on(c.device)
-    return torch.where(mask, values[used].to(c.dtype), c)
+def _has_few_points(net: Network, points: Points, blend: Blend) -> bool:
+    """Whether it pays to pick the points' entries, where ghosts or fixed values need a copy."""
+    if (net.dirichlet is None and not net.is_shard) or not is_plain(points.x):
+        return False
+    n, size = net.domain.agree("counting points", len(points.x), net.basis.size)
+    width = sum(block.dofmap.shape[1] * block.dofmap.shape[2] for block in net.space.blocks)
+    return 8 * n * width + 50_000 < blend.nrows * size

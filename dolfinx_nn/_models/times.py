@@ -12,7 +12,7 @@ from dolfinx_nn._evaluate.outside import Outside
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import CPU, PerDevice, to_tensor
 from dolfinx_nn._inputs import TensorLike, as_tensor
-from dolfinx_nn._jit.compile import jit, unsigned
+from dolfinx_nn._jit.compile import jit, signed, unsigned
 from dolfinx_nn._models.composite import not_a_number
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._torch import as_array, is_eager, is_plain, require
@@ -22,18 +22,27 @@ class Intervals(NamedTuple):
     """Where some times fall. Each tensor starts with their shape.
 
     Attributes:
-        steps: The step at which a time's interval starts.
-        weights: ``(..., 2)``: the shares of that step and of the next.
+        rows: ``(..., 2)`` int32: the steps at which a time's interval starts and ends.
+        shares: The weight of the second.
         beyond: Whether the time is out of range, and is to be filled. None if no time is.
         first: No step is earlier than this.
         last: No step is later than this.
+        at_steps: Whether a time may be a step's own, while its rows also name another step.
     """
 
-    steps: Tensor
-    weights: Tensor
+    rows: Tensor
+    shares: Tensor
     beyond: Tensor | None
     first: int
     last: int
+    at_steps: bool
+
+    def own_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Which times are a step's own; and for those, that step and the other one."""
+        (early, late), shares = self.rows.unbind(-1), self.shares.detach()
+        start = shares == 0.0
+        own, other = torch.where(start, early, late), torch.where(start, late, early)
+        return start | (shares == 1.0), own, other
 
 
 class Times:
@@ -51,7 +60,13 @@ class Times:
             raise ValueError(f"The times must increase, but {later} follows {earlier}.")
         self.first, self.last, self.count = float(values[0]), float(values[-1]), len(values)
         self._tables: PerDevice[tuple[Tensor, Tensor]] = PerDevice()
-        self.on(CPU)
+        # Equal bins over the range leave little for a bisection to do. Each names the last
+        # interval that starts in an earlier bin.
+        scale = min(4 * self.count / (self.last - self.first), 1e300) if self.count > 1 else 0.0
+        bins = ((values[:-1] - self.first) * scale).astype(np.int64)
+        guide = (np.searchsorted(bins, np.arange(4 * self.count + 2)) - 1).clip(0)
+        starts, lengths = self.on(CPU)
+        self._arrays = starts.numpy(), lengths.numpy(), guide, scale
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The start and the length of each interval. A single step counts as an endless one."""
@@ -76,15 +91,14 @@ class Times:
         rounding = 2 * torch.finfo(t.dtype).eps * max(abs(self.first), abs(self.last))
         slack = rounding + 1e-12 * (self.last - self.first)
         low, high, t = self.first - slack, self.last + slack, t.double()
-        starts, lengths = self.on(t.device)
         if is_plain(t) and not (t.requires_grad and torch.is_grad_enabled()):
-            rows, shares = np.empty(t.shape, np.int64), np.empty((*t.shape, 2))
-            tables = starts.numpy(), lengths.numpy(), as_array(t).ravel()
-            first, last, inside = _find(*tables, low, high, rows.reshape(-1), shares.reshape(-1, 2))
+            pairs, shares = np.empty((*t.shape, 2), np.int32), np.empty(t.shape)
+            results = pairs.reshape(-1, 2), shares.reshape(-1)
+            first, last, inside = _find(*self._arrays, as_array(t).ravel(), low, high, *results)
             if inside:
-                return Intervals(
-                    torch.from_numpy(rows), torch.from_numpy(shares), None, first, last
-                )
+                found = torch.from_numpy(pairs), torch.from_numpy(shares)
+                return Intervals(*found, None, first, last, False)
+        starts, lengths = self.on(t.device)
         beyond = ~((t >= t.new_tensor(low)) & (t <= t.new_tensor(high)))
         if outside.raises:
             self._refuse(t, t != t if outside.choice == "nearest" else beyond)
@@ -96,10 +110,11 @@ class Times:
         share = (t - _take(starts, steps)) / _take(lengths, steps)
         # A time that misses an end by rounding gets that step's value, and its interval's slope.
         share = share.detach().clamp(0.0, 1.0) + (share - share.detach())
-        first, last = 0, len(starts) - 1
-        if is_eager(t):
-            first, last = map(int, steps.aminmax()) if steps.numel() else (last, 0)
-        return Intervals(steps, torch.stack([1 - share, share], -1), lost, first, last)
+        rows = torch.stack([steps, (steps + 1).clamp(max=self.count - 1)], -1).int()
+        if not is_eager(t):
+            return Intervals(rows, share, lost, 0, self.count - 1, True)
+        first, last = map(int, rows.aminmax()) if rows.numel() else (self.count - 1, 0)
+        return Intervals(rows, share, lost, first, last, bool(((share == 0) | (share == 1)).any()))
 
     def _refuse(self, t: Tensor, refused: Tensor) -> None:
         example = f", such as {t[refused][0].item()}" if is_eager(t) and refused.any() else ""
@@ -118,27 +133,38 @@ class Times:
 
 @jit
 def _find(
-    starts: Floats, lengths: Floats, t: Floats, low: float, high: float, steps: Ints, shares: Floats
+    starts: Floats,
+    lengths: Floats,
+    guide: Ints,
+    scale: float,
+    t: Floats,
+    low: float,
+    high: float,
+    rows: Ints,
+    shares: Floats,
 ) -> tuple[int, int, bool]:
-    """Fill in the steps and shares. Return the steps' range, and whether all times are in range.
+    """Fill in the rows and shares. A step's own time gets that step twice.
 
-    The bisection has no branches and takes a block of times at once, so its loads overlap.
+    Returns:
+        The range of the rows, and whether all times are in range.
     """
-    first, last, inside = len(starts) - 1, 0, True
-    for block in range(0, len(t), 256):
-        own, times, size = steps[block : block + 256], t[block : block + 256], len(starts)
-        own[:] = 0
-        while size > 1:
-            half = size // 2
-            for p in range(len(own)):
-                own[p] += half * (starts[unsigned(own[p] + half)] <= times[p])
-            size -= half
-        for p in range(len(own)):
-            step = unsigned(own[p])
-            share = min(max((times[p] - starts[step]) / lengths[step], 0.0), 1.0)
-            shares[block + p, 0], shares[block + p, 1] = 1.0 - share, share
-            first, last = min(first, own[p]), max(last, own[p])
-            inside &= (low <= times[p]) & (times[p] <= high)
+    first, last, inside, several = len(starts), 0, True, lengths[0] < np.inf
+    origin, bins, pairs = starts[0], len(guide) - 2.0, rows.reshape(-1)
+    for p in range(len(t)):
+        time = t[p]
+        place = (time - origin) * scale
+        number = signed(min(place, bins) if place > 0.0 else 0.0)
+        step, end = guide[unsigned(number)], guide[unsigned(number + 1)]
+        while end - step > 1:
+            middle = (step + end + 1) // 2
+            step, end = (middle, end) if starts[middle] <= time else (step, middle - 1)
+        step += (end - step) * (starts[unsigned(end)] <= time)
+        share = (time - starts[unsigned(step)]) / lengths[unsigned(step)]
+        early, late = step + (share >= 1.0), step + (several & (share > 0.0))
+        shares[p] = min(max(share, 0.0), 1.0)
+        pairs[unsigned(2 * p)], pairs[unsigned(2 * p + 1)] = early, late
+        first, last = min(first, early), max(last, late)
+        inside &= (low <= time) & (time <= high)
     return first, last, inside
 
 

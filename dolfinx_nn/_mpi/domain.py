@@ -11,7 +11,7 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from dolfinx_nn._evaluate.basis import Basis
+from dolfinx_nn._evaluate.basis import Basis, Entries
 from dolfinx_nn._evaluate.domain import Domain
 from dolfinx_nn._evaluate.outside import MEASURED, Outside, outside_error
 from dolfinx_nn._evaluate.search import farthest
@@ -137,6 +137,10 @@ class ShardBasis(Basis):
     def with_ghosts(self, c: Tensor) -> Tensor:
         """Append the ghost DOFs to the owned ones. Collective."""
         return self.halo.complete(c)
+
+    def look_up(self, entries: Entries, rows: Tensor, dofs: Tensor) -> Tensor:
+        """``entries(rows, dofs)``, asked of the ranks that own the DOFs. Collective."""
+        return self.halo.look_up(entries, rows, dofs)
 
     def global_dofs(self) -> Ints:
         """The global number of each owned and ghost DOF."""

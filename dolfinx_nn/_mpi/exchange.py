@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import Route, agree, any_rank
 from dolfinx_nn._mpi.linear import counted_once, summation
 from dolfinx_nn._mpi.partition import Numbering
+from dolfinx_nn._space import Ints
 from dolfinx_nn._torch import Context, is_plain
 
 NOT_PLAIN = (
@@ -51,9 +53,10 @@ class Halo:
 
     def __init__(self, comm: MPI.Comm, numbering: Numbering) -> None:
         order = np.argsort(numbering.ghosts)
-        ends = np.cumsum(comm.allgather(numbering.owned))
+        self._numbering = numbering
+        self._ends = np.cumsum(comm.allgather(numbering.owned))
         wanted = numbering.ghosts[order]
-        requests = Route.plan(comm, np.diff(np.searchsorted(wanted, ends), prepend=0))
+        requests = self._requests(comm, wanted)
         self._route = requests.reverse()
         self._shared = torch.from_numpy(requests.send(wanted) - numbering.first)
         self._places = torch.from_numpy(np.argsort(order))
@@ -66,6 +69,30 @@ class Halo:
         # The backward pass of cat detaches an empty vector, but not an empty matrix.
         both = owned[None], ghosts.index_select(axis, self._places)[None]
         return torch.cat(both, axis % owned.ndim + 1).squeeze(0)
+
+    def look_up(
+        self, entries: Callable[[Tensor, Tensor], Tensor], rows: Tensor, places: Tensor
+    ) -> Tensor:
+        """``entries(rows, places)``, where the owners answer for the places that are ghosts."""
+        comm, numbering = self._route.comm, self._numbering
+        far = (places >= numbering.owned).nonzero()[:, 0]
+        wanted = numbering.ghosts[places[far].numpy() - numbering.owned]
+        far, wanted = far[np.argsort(wanted)], np.sort(wanted)
+        requests = self._requests(comm, wanted)
+        asked = requests.send(np.column_stack([rows[far], wanted])) - [0, numbering.first]
+        # One call answers the others and this rank, so its backward pass clears one table.
+        near = (places < numbering.owned).nonzero()[:, 0]
+        pairs = zip(torch.from_numpy(asked).unbind(1), (rows[near], places[near]))
+        found = entries(*map(torch.cat, pairs))
+        self._check(found, 0)
+        found = counted_once(comm, found)
+        answers = send(requests.reverse(), found[: len(asked)])
+        result = found.new_zeros(len(places)).index_copy(0, near, found[len(asked) :])
+        return result.index_copy(0, far, answers)
+
+    def _requests(self, comm: MPI.Comm, wanted: Ints) -> Route:
+        """The way of sorted global numbers to their owners."""
+        return Route.plan(comm, np.diff(np.searchsorted(wanted, self._ends), prepend=0))
 
     def _check(self, owned: Tensor, axis: int) -> None:
         plain, recorded = is_plain(owned), owned.requires_grad and torch.is_grad_enabled()

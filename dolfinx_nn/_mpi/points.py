@@ -164,7 +164,8 @@ class ShardPoints(Points):
         if blend is None:
             return self.on_owners(lambda part: part.field(basis, local, order), c.ndim - 1, missing)
 
-        def answer(part: Points, rows: Tensor, weights: Tensor) -> Tensor:
-            return part.field(basis, local, order, Blend(rows, weights, len(local)))
+        def answer(part: Points, rows: Tensor, *shares: Tensor) -> Tensor:
+            mix = Blend(rows, shares[0] if shares else None, len(local))
+            return part.field(basis, local, order, mix)
 
-        return self.on_owners(answer, 0, missing, blend.rows, blend.weights)
+        return self._blended(answer, blend)

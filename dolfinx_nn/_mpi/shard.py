@@ -66,10 +66,13 @@ class Shard(Network):
 
     def effective(self, coefficients: TensorLike | None = None) -> Tensor:
         """This rank's coefficients, or the given ones, with the fixed values in place."""
-        for tensor in (self.parameter("coefficients"), coefficients):
-            if isinstance(tensor, Tensor):
-                mark_as_spread(tensor, self.basis.ranks)
+        if isinstance(coefficients, Tensor):
+            mark_as_spread(coefficients, self.basis.ranks)
         return super().effective(coefficients)
+
+    def _own(self) -> Tensor:
+        mark_as_spread(c := super()._own(), self.basis.ranks)
+        return c
 
     @torch.no_grad()
     def local(self, domain: Domain | None = None) -> Network:

@@ -8,7 +8,7 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
-from support import meshes
+from support import meshes, problems
 from support.fields import distance
 from support.series import TIMES, tagged
 
@@ -95,6 +95,52 @@ def test_results(gather, n, shared_path):
 def test_moved_shards(n):
     results = convert(COMM, n, gather=False), convert(MPI.COMM_SELF, n)
     compare(*(result.moved(result["u"][2]) for result in results), *own_points(), True)
+
+
+@pytest.mark.parametrize("n", [1, 6])
+def test_few_points_among_many_steps(n):
+    models = []
+    for comm in (COMM, MPI.COMM_SELF):
+        V = fem.functionspace(meshes.box(comm, "triangle", n), ("P", 3, (2,)))
+        us = [fem.Function(V) for _ in range(7)]
+        for k, u in enumerate(us):
+            u.interpolate(lambda x, k=k: np.sin(2 * x[:2] + k * x[1]) + (np.nan if k == 5 else 0))
+        us, bcs = us * 400, [problems.dirichlet(V, [0.0, 0.0], lambda x: x[0] < 1e-9)]
+        named = {"u": us, "flux": [u[0] * u for u in us]}
+        models.append(
+            dnn.to_torch(named, times=range(2800), bcs=bcs, outside=3.0, gather=comm is not COMM)
+        )
+    x, t = own_points()
+    # The steps before and after these are not finite.
+    t = 7 * (130 * t.detach() + 131).round() + (5 * x[:, 1].detach() - 1).round(decimals=1)
+    t[:4] = t.new_tensor([4, 6, 2799, 0])[: len(t)]
+    results = []
+    for model in models:
+        y = model(x, t)
+        loss = y["u"].square().sum() + y["flux"].square().sum()
+        by_x, by_c = torch.autograd.grad(loss, [x, c := model["u"].coefficients])
+        along = COMM.allreduce((by_c * c.nan_to_num()).sum().item())
+        results.append(torch.cat([y["u"], y["flux"], by_x, torch.full_like(by_x, along)], 1))
+    assert distance(*results) < 1e-9
+
+
+@pytest.mark.parametrize("cell", ["interval", "tetrahedron", "hexahedron"])
+def test_facet_tags(cell):
+    msh = meshes.box(COMM, cell, 3)
+    dim = msh.topology.dim - 1
+    facets = mesh.locate_entities_boundary(msh, dim, lambda x: x[0] < 1e-9)
+    tags = mesh.meshtags(msh, dim, np.sort(facets), 4)
+    result = dnn.to_torch({"x": ufl.SpatialCoordinate(msh), "wall": tags})
+    x, weights = result.quadrature(1, facets=result["wall"].find(4))
+    assert abs(weights.sum() - 1) < 1e-13 and x[:, 0].abs().max() < 1e-15
+
+
+@pytest.mark.parametrize("cell", ["prism", "pyramid"])
+def test_indices_of_facets_of_two_shapes_are_refused(cell):
+    msh = meshes.box(COMM, cell, 2)
+    tags = mesh.meshtags(msh, 2, np.empty(0, np.int32), 4)
+    with pytest.raises(ValueError, match="names no facet"):
+        dnn.to_torch({"x": ufl.SpatialCoordinate(msh), "wall": tags})
 
 
 def test_errors_reach_all_ranks():

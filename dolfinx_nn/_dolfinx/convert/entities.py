@@ -24,6 +24,12 @@ def entities(msh: mesh.Mesh, dim: int, indices: ArrayLike) -> Ints:
     topology, tdim = msh.topology, msh.topology.dim
     if dim not in (tdim, tdim - 1):
         raise ValueError(f"dim must be {tdim} for cells or {tdim - 1} for facets, not {dim}.")
+    if dim < tdim and topology.cell_name() in ("prism", "pyramid"):
+        raise ValueError(
+            f"DOLFINx numbers the triangles and the quadrilaterals of a {topology.cell_name()} "
+            "mesh apart, so an index names no facet. Give sample and quadrature boundary=True, or "
+            "facets as pairs of a cell and a local facet."
+        )
     topology.create_connectivity(tdim, dim)
     cells, numbers = topology.index_map(tdim), topology.index_map(dim)
     with raise_together(msh.comm):

@@ -29,6 +29,8 @@ def extract_tags(tags: mesh.MeshTags, msh: mesh.Mesh, name: str) -> Partition:
                 f"The tags {name!r} mark entities of dimension {tags.dim}. Only those of cells "
                 "and of facets are kept."
             )
+        if tags.values.dtype.kind in "iu" and (np.abs(tags.values) > 2**53).any():
+            raise ValueError(f"The tags {name!r} exceed 2**53, so float64 cannot hold them.")
     facets = len(basix.topology(msh.basix_cell())[tdim - 1])
     V = fem.functionspace(msh, ("DG", 0) if tags.dim == tdim else ("DG", 0, (facets,)))
     with raise_together(msh.comm):

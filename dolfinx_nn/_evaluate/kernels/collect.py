@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dolfinx_nn._evaluate.kernels.job import Job, Reals
+from dolfinx_nn._evaluate.kernels.job import Job, Reals, Steps
 from dolfinx_nn._evaluate.kernels.plan import Layout, Mixing
-from dolfinx_nn._jit.compile import inline, unsigned
+from dolfinx_nn._jit.compile import device, inline, unsigned
 from dolfinx_nn._jit.simd import LANES, prefetch
 from dolfinx_nn._space import Floats, Ints
 
@@ -41,6 +41,14 @@ def mixed_value(mixing: Mixing, orientation: int, j: int, dofs: Ints, values: Re
 
 
 @inline
+def _weights(steps: Steps, p: int) -> tuple[float, float]:
+    """Those of a point's two steps."""
+    if len(steps.shares) == 0:
+        return -1.0, 1.0
+    return 1.0 - steps.shares[unsigned(p)], steps.shares[unsigned(p)]
+
+
+@inline
 def distribute(rows: Floats, values: Reals, job: Job, copy: int, owners: Ints, first: int) -> None:
     """The transpose of :func:`collect` or :func:`collect_steps`, added to the DOF values."""
     layout, steps = job.layout, job.steps
@@ -51,8 +59,8 @@ def distribute(rows: Floats, values: Reals, job: Job, copy: int, owners: Ints, f
                 continue
             dofs, start, share = layout.dofmap[unsigned(owners[lane]), unsigned(copy)], 0, 1.0
             if steps.stride:
-                start = (steps.rows[first + lane] + side) * steps.stride
-                share = steps.weights[first + lane, side]
+                start = steps.rows[first + lane, side] * steps.stride
+                share = _weights(steps, first + lane)[side]
             if len(mixing.shifts) == 0:
                 for j in range(ndofs):
                     values[unsigned(start + dofs[j])] += share * rows[unsigned(j * LANES + lane)]
@@ -100,30 +108,47 @@ def collect_steps(
     rows: Floats, values: Reals, part: int, job: Job, copy: int, first: int, stop: int
 ) -> None:
     """:func:`collect`, where each point blends its own two steps."""
-    cells, (starts, weights, stride) = job.places.cells, job.steps
-    dofmap, mixing, ndofs = job.layout.dofmap, job.layout.mixing, job.layout.dofmap.shape[2]
-    flat, entries = dofmap.reshape(-1)[copy * ndofs :], values.reshape(-1)[part:]
-    width, parts = dofmap.shape[1] * ndofs, values.shape[1]
-    for p in range(first, min(first + LANES, stop)):
-        if p + 3 * _AHEAD < stop:
-            prefetch(flat, cells[unsigned(p + 3 * _AHEAD)] * width)
-        if p + _AHEAD < stop and values.size > CACHED:
-            row = max(cells[unsigned(p + _AHEAD)], 0) * width
-            start = starts[unsigned(p + _AHEAD)] * stride
+    cells, steps, dofmap, mixing = job.places.cells, job.steps, job.layout.dofmap, job.layout.mixing
+    if len(mixing.shifts) == 0:
+        flat, entries = dofmap.reshape(-1)[copy * dofmap.shape[2] :], values.reshape(-1)[part:]
+        sizes = dofmap.shape[1], dofmap.shape[2], values.shape[1]
+        return _blend(rows, entries, flat, cells[:stop], steps, sizes, first)
+    for lane in range(min(LANES, stop - first)):
+        cell, (a, b) = max(cells[first + lane], 0), _weights(steps, first + lane)
+        dofs, turn = dofmap[cell, copy], mixing.orientations[cell]
+        early = values[steps.rows[first + lane, 0] * steps.stride :, part]
+        late = values[steps.rows[first + lane, 1] * steps.stride :, part]
+        for j in range(len(dofs)):
+            value = a * mixed_value(mixing, turn, j, dofs, early)
+            rows[unsigned(j * LANES + lane)] = value + b * mixed_value(mixing, turn, j, dofs, late)
+
+
+@device
+def _blend(
+    rows: Floats,
+    entries: Reals,
+    dofmap: Ints,
+    cells: Ints,
+    steps: Steps,
+    sizes: tuple[int, int, int],
+    first: int,
+) -> None:
+    """The same without mixing, on flat arrays. Inlined, its loops would run out of registers."""
+    ncopies, ndofs, parts = sizes[0], len(steps.ndofs) or sizes[1], sizes[2]
+    width, stride, pairs = ncopies * ndofs, steps.stride * parts, steps.rows.reshape(-1)
+    for p in range(first, min(first + LANES, len(cells))):
+        row = cells[unsigned(min(p + 3 * _AHEAD, len(cells) - 1))] * width
+        prefetch(dofmap, row)
+        prefetch(dofmap, row + ndofs - 1)
+        if len(entries) > 4 * CACHED and p + _AHEAD < len(cells):
+            row, q = max(cells[unsigned(p + _AHEAD)], 0) * width, 2 * (p + _AHEAD)
+            early, late = pairs[unsigned(q)] * stride, pairs[unsigned(q + 1)] * stride
             for j in range(ndofs):
-                place = (start + flat[unsigned(row + j)]) * parts
-                prefetch(entries, place)
-                prefetch(entries, place + stride * parts)
-        cell, start = max(cells[unsigned(p)], 0), starts[unsigned(p)] * stride
-        a, b, lane = weights[unsigned(p), 0], weights[unsigned(p), 1], p - first
-        if len(mixing.shifts):
-            dofs, turn = dofmap[cell, copy], mixing.orientations[cell]
-            for j in range(ndofs):
-                early = mixed_value(mixing, turn, j, dofs, values[start:, part])
-                late = mixed_value(mixing, turn, j, dofs, values[start + stride :, part])
-                rows[unsigned(j * LANES + lane)] = a * early + b * late
-            continue
+                prefetch(entries, early + dofmap[unsigned(row + j)] * parts)
+                prefetch(entries, late + dofmap[unsigned(row + j)] * parts)
+        row, (a, b) = max(cells[unsigned(p)], 0) * width, _weights(steps, p)
+        early, late = pairs[unsigned(2 * p)] * stride, pairs[unsigned(2 * p + 1)] * stride
         for j in range(ndofs):
-            place = (start + flat[unsigned(cell * width + j)]) * parts
-            early, late = entries[unsigned(place)], entries[unsigned(place + stride * parts)]
-            rows[unsigned(j * LANES + lane)] = a * early + b * late
+            place = dofmap[unsigned(row + j)] * parts
+            value = a * entries[unsigned(early + place)] + b * entries[unsigned(late + place)]
+            rows[unsigned(j * LANES + p - first)] = value

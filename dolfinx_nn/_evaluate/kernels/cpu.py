@@ -15,7 +15,7 @@ from dolfinx_nn._evaluate.kernels.products import multiply
 from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._jit.simd import LANES, workspace
 from dolfinx_nn._jit.threads import in_chunks, workers
-from dolfinx_nn._jit.unrolled import height, packed, unrolled
+from dolfinx_nn._jit.unrolled import WORTHWHILE, height, packed, unrolled
 from dolfinx_nn._space import SCALAR, Floats, Ints
 from dolfinx_nn._symbolic.programs import field_program, identity_program
 
@@ -73,12 +73,16 @@ def evaluate(
         return
     table = geometry.inverse_jacobians if geometry.kind.affine else geometry.maps
     recipe = field_program, geometry.kind, block.degree, order, transposed, block.value_map
-    places, (ncells, ncopies, _) = Places(table, cells, X), layout.dofmap.shape
+    places, (ncells, ncopies, ndofs) = Places(table, cells, X), layout.dofmap.shape
     if ncells == 0:
         if not transposed:
             out.fill(np.nan)
-    elif len(cells) < 2 * ncells or len(cells) < 8 * LANES or steps.stride:
+    elif steps.stride:
+        if ndofs <= 16 and len(cells) >= WORTHWHILE and not transposed:
+            steps = steps._replace(ndofs=(0,) * ndofs)
         _sweep(recipe, places, layout, coefficients, out, transposed, steps)
+    elif len(cells) < 2 * ncells or len(cells) < 8 * LANES:
+        _sweep(recipe, places, layout, coefficients, out, transposed)
     else:
         # With several points in each cell, it pays to write down all cells' modal coefficients.
         (batch, _, parts), nmodal = coefficients.shape, layout.nmodal

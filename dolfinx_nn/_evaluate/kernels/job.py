@@ -15,11 +15,20 @@ Reals = npt.NDArray[np.floating[Any]]
 
 
 class Steps(NamedTuple):
-    """A :class:`Blend` as arrays, and the length of a row of coefficients. Empty without one."""
+    """A :class:`Blend` as arrays, or empty ones without a blend.
 
-    rows: Ints = np.empty(0, np.int64)
-    weights: Floats = np.empty((0, 2))
+    Attributes:
+        rows: As there.
+        shares: Likewise; empty for a difference.
+        stride: The length of a row of coefficients.
+        ndofs: A tuple with an entry for each DOF of a small element, and otherwise empty. Its
+            length is part of its type, so the compiler can unroll the loops.
+    """
+
+    rows: Ints = np.empty((0, 2), np.int32)
+    shares: Floats = np.empty(0)
     stride: int = 0
+    ndofs: tuple[int, ...] = ()
 
 
 NO_STEPS = Steps()

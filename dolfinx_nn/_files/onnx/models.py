@@ -64,7 +64,8 @@ def describe(model: nn.Module, grad: bool) -> Description:
         "outside": "nan" if model.outside == "raise" else model.outside,
         "tolerance": model.tolerance,
     }
-    entries = (model.metadata | own).items()
+    given = {"metadata." * (key in own) + key: entry for key, entry in model.metadata.items()}
+    entries = (given | own).items()
     metadata = {key: text if isinstance(text, str) else json.dumps(text) for key, text in entries}
     return Description(graph, model.name, metadata)
 
