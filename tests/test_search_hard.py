@@ -7,6 +7,7 @@ import pytest
 import torch
 from dolfinx import fem, mesh
 from mpi4py import MPI
+from scipy.spatial.distance import cdist
 
 import dolfinx_nn as dnn
 from support import fields, meshes, oracle
@@ -106,6 +107,42 @@ def test_nearest_beyond_a_curved_wall(cell, far):
     normal = np.column_stack([2 * foot[:, 0], np.ones(50), np.zeros(50)])[:, : net.gdim]
     # The rounding of the wall's slope moves the foot in proportion to the distance.
     assert distance(net(foot + (far - 1) * normal), foot) < 1e-14 * (far + 10)
+
+
+def wild_cell(cell, gdim, order, rng):
+    """A cell whose nodes are moved at random, nearly until it folds; and a fine lattice in it."""
+    element = basix.ufl.element("P", cell, order, lagrange_variant=basix.LagrangeVariant.gll_warped)
+    points = element.basix_element.points
+    X = basix.create_lattice(element.cell_type, 40, basix.LatticeType.equispaced, True)
+    table = element.tabulate(1, X)
+    flat, noise = np.eye(points.shape[1], gdim), rng.normal(size=(len(points), gdim))
+    for amount in 0.8 ** np.arange(99):
+        x = points @ flat + amount * noise
+        J = (table[1:] @ x).swapaxes(0, 1)
+        measure = np.linalg.det(J) if len(flat) == gdim else np.linalg.det(J @ J.swapaxes(1, 2))
+        if measure.min() > 0.03 * measure.max():
+            x[:, 0] *= rng.choice([1, 1e-2])
+            return one_cell(cell, order, lambda *_: x), table[0] @ x
+
+
+WILD = [("interval", 2, 2), ("interval", 3, 5), ("triangle", 2, 5), ("quadrilateral", 2, 5)]
+
+
+@pytest.mark.parametrize("cell, gdim, order", [*WILD, ("triangle", 3, 3)])
+def test_nearest_is_the_closest_of_several_dips(cell, gdim, order):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        msh, lattice = wild_cell(cell, gdim, order, rng)
+        x = lattice.mean(axis=0) + rng.normal(size=(500, gdim))
+        found = coordinates(msh, outside="nearest")(x).numpy(force=True)
+        assert (np.linalg.norm(found - x, axis=1) <= cdist(x, lattice).min(axis=1) + 1e-11).all()
+
+
+def test_machine_code_finds_what_the_interpreter_does():
+    net = coordinates(meshes.box(COMM, "triangle", 5, order=2, warp=fields.bend), outside="nearest")
+    x = np.random.default_rng(0).uniform(-0.5, 1.5, (4000, 2))
+    many, few = (net.search(points).result.located for points in (x, x[:500]))
+    assert all(np.array_equal(a[:500], b) for a, b in zip(many, few))
 
 
 def test_nearest_on_an_edge_of_a_saddle():

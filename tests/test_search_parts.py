@@ -95,7 +95,7 @@ def test_no_tree_is_deeper_than_its_stack(places):
     for node, child in enumerate(built.nodes[:, tree.CHILD]):
         if child > 0:
             depths[child : child + 2] = depths[node] + 1
-    assert depths.max() < tree.DEPTH - 1 and len(built.nodes) == 599
+    assert depths.max() < tree.LEVELS - 1 and len(built.nodes) == 599
 
 
 @pytest.mark.parametrize("name", THIN)

@@ -7,6 +7,7 @@ exactly as the interpreter does, so a result does not depend on which of the two
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from enum import Enum
 from functools import cache
 from typing import Any
 
@@ -43,6 +44,14 @@ _MOST_TERMS = 4000
 run = inline(interpreter.run)
 
 
+class Form(Enum):
+    """What a program's machine code works on."""
+
+    LANES = "A table with a point in each lane."
+    UNIFORM = "The same, but all lanes share their linear inputs, which lie side by side."
+    SCALAR = "One point's values. As in the interpreter then, each product is rounded."
+
+
 @cache
 def packed(make: Callable[..., Program], *arguments: Hashable) -> Program:
     """The program ``make(*arguments)``, with arrays for tables."""
@@ -61,29 +70,36 @@ def height(program: Program) -> int:
 
 
 def unrolled(
-    npoints: int, make: Callable[..., Program], *arguments: Hashable, uniform: bool = False
+    npoints: int, make: Callable[..., Program], *arguments: Hashable, form: Form = Form.LANES
 ) -> int:
-    """The address of the code for the program ``make(*arguments)``, or 0 to interpret it.
-
-    With ``uniform``, all lanes share their linear inputs, which lie side by side from the start of
-    the first one's row.
-    """
+    """The address of the code for the program ``make(*arguments)``, or 0 to interpret it."""
     if npoints < WORTHWHILE or len(make(*arguments).weights) > _MOST_TERMS:
         return 0
-    return int(_compile(uniform, make, *arguments).address)
+    return int(_compile(form, make, *arguments).address)
 
 
 @inline
 def execute(program: Program, code: int, table: Floats, start: int) -> None:
     """Compute a program's outputs in all lanes. The rows before ``start`` may be taken as done."""
     if code:
-        _call(code, table)
+        call(code, table)
     else:
         run(program, vectors(table), start, len(program.rows))
 
 
+@inline
+def execute_scalar(program: Program, code: int, values: Floats) -> None:
+    """Likewise for one point, whose values are contiguous if there is code."""
+    if code:
+        call(code, values)
+    else:
+        run(program, values, 0, len(program.rows))
+
+
 @intrinsic
-def _call(_: object, code: types.Integer, table: types.Array) -> tuple[Any, Generator]:
+def call(_: object, code: types.Integer, table: types.Array) -> tuple[Any, Generator]:
+    """Run machine code on a table."""
+
     def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
         data = first_entry(context, builder, table, args[1])
         kind = ir.FunctionType(ir.VoidType(), [data.type])
@@ -112,6 +128,8 @@ class _Emitted:
         return _Emitted(self.builder, self.emit(), self.vector(other))
 
     def __radd__(self, total: _Emitted | float) -> _Emitted:
+        if self.kind.count == 1:
+            return _Emitted(self.builder, self.builder.fadd(self.vector(total), self.emit()))
         kind, name = (
             ir.FunctionType(self.kind, [self.kind] * 3),
             f"llvm.fmuladd.v{self.kind.count}f64",
@@ -151,20 +169,21 @@ class _Rows(dict[int, Any]):
 
 
 @cache
-def _compile(uniform: bool, make: Callable[..., Program], *arguments: Hashable) -> Any:
+def _compile(form: Form, make: Callable[..., Program], *arguments: Hashable) -> Any:
     program: Program = make(*arguments)
     linear, given = 1 + program.ninputs, 1 + program.ninputs + program.nlinear
     # The long recurrences of a high degree leave room for two registers at a time.
     width = 2 * WIDTH if program.nlinear > 32 else WIDTH
     # LLVM would move the spreading of uniform numbers out of a loop, and keep them all in memory.
-    width = LANES if uniform else width
+    lanes, uniform = 1 if form is Form.SCALAR else LANES, form is Form.UNIFORM
+    width = width if form is Form.LANES else lanes
 
     def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:
         number = ir.IntType(64)
-        with for_range_slice(builder, number(0), number(LANES), number(width)) as (lane, _):
+        with for_range_slice(builder, number(0), number(lanes), number(width)) as (lane, _):
 
             def address(row: int) -> Value:
-                return as_vector(builder, args[0], builder.add(lane, number(row * LANES)), width)
+                return as_vector(builder, args[0], builder.add(lane, number(row * lanes)), width)
 
             def load(row: int) -> _Emitted:
                 if row < linear or not uniform:
@@ -178,4 +197,4 @@ def _compile(uniform: bool, make: Callable[..., Program], *arguments: Hashable) 
                     builder.store(rows[1].vector(rows[row]), address(row), align=8)
         return context.get_dummy_value()
 
-    return callback(generate, repr((program, uniform)))
+    return callback(generate, repr((program, form)))

@@ -8,14 +8,14 @@ import numpy as np
 
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import device, expanded, inline
-from dolfinx_nn._jit.unrolled import run
+from dolfinx_nn._jit.unrolled import execute_scalar
 from dolfinx_nn._jit.vectors import EPS, Matrix, Vector
 from dolfinx_nn._search.cells import Cells, Maps
 from dolfinx_nn._search.closest import Closest, closest_affine
 from dolfinx_nn._search.frames import origin
 from dolfinx_nn._search.newton import tangents, target_offset
-from dolfinx_nn._search.ownership import below_apex, worst_facet
-from dolfinx_nn._search.shapes import node_of
+from dolfinx_nn._search.ownership import below_apex, margin, worst_facet
+from dolfinx_nn._search.shapes import bulge_of, node_of
 from dolfinx_nn._space import Floats
 from dolfinx_nn._symbolic.interpreter import Program
 
@@ -34,27 +34,27 @@ def load_target(cells: Cells, maps: Maps, values: Floats, cell: int, x: Vector) 
 
 
 @device
-def linearise(program: Program, values: Floats, X: Vector, tdim: int) -> None:
-    """Run the Newton program at one reference point."""
-    v.store(values, 1, tdim, X)
-    run(program, values, 0, len(program.rows))
+def _run(program: Program, code: int, values: Floats) -> None:
+    execute_scalar(program, code, values)
 
 
 @inline
-def _with_curvature(
-    cells: Cells, maps: Maps, values: Floats, here: Closest, edges: Matrix, last: int
-) -> tuple[Matrix, Vector]:
-    """Edges and an offset whose squared distance has a curved face's own second derivatives.
+def linearise(maps: Maps, values: Floats, X: Vector, tdim: int) -> None:
+    """Run the Newton program at one reference point."""
+    v.store(values, 1, tdim, X)
+    _run(maps.program, maps.code, values)
 
-    Far from the face, projecting onto its tangent would overshoot.
-    """
-    frames, program, count = cells.frames, maps.program, cells.faces.dimensions[here.face]
+
+@inline
+def _bending(
+    cells: Cells, maps: Maps, values: Floats, here: Closest, edges: Matrix
+) -> tuple[Vector, Vector]:
+    """What a face's curvature adds to the second derivatives of half the squared distance."""
+    frames, bending = cells.frames, (v.ZERO, v.ZERO)
     spans = v.load_matrix(cells.faces.spans[here.face], 3, 3, 3)
-    a, b = v.combine(spans[0], edges), v.combine(spans[1], edges)
-    bending = v.ZERO, v.ZERO
-    for k in range(count):
-        linearise(program, values, v.add(here.X, v.scaled(spans[k], _DIFFERENCE)), frames.tdim)
-        moved = tangents(frames, program, values)
+    for k in range(cells.faces.dimensions[here.face]):
+        linearise(maps, values, v.add(here.X, v.scaled(spans[k], _DIFFERENCE)), frames.tdim)
+        moved = tangents(frames, maps.program, values)
         turned = (
             v.subtract(moved[0], edges[0]),
             v.subtract(moved[1], edges[1]),
@@ -62,6 +62,20 @@ def _with_curvature(
         )
         row = v.scaled(v.apply(spans, v.apply(turned, here.offset)), -1.0 / _DIFFERENCE)
         bending = (row, v.ZERO) if k == 0 else (bending[0], row)
+    return bending
+
+
+@inline
+def _with_curvature(
+    cells: Cells, here: Closest, edges: Matrix, bending: tuple[Vector, Vector], last: int
+) -> tuple[Matrix, Vector]:
+    """Edges and an offset whose squared distance has a curved face's own second derivatives.
+
+    Far from the face, projecting onto its tangent would overshoot.
+    """
+    count = cells.faces.dimensions[here.face]
+    spans = v.load_matrix(cells.faces.spans[here.face], 3, 3, 3)
+    a, b = v.combine(spans[0], edges), v.combine(spans[1], edges)
     # Where the distance has no minimum along the face, more of the flat part gives it one. If the
     # last step ended on an edge, it is added across that only, which keeps the rate along it.
     weight, flat = 0.0, (a, b)
@@ -96,20 +110,26 @@ def _with_curvature(
 def _descend(
     cells: Cells, maps: Maps, values: Floats, X: Vector, face: int, stride: float
 ) -> Closest:
-    """Project onto tangent cells in turn, in steps of at most ``stride``.
+    """From a point of a face, project onto tangent cells in turn, in steps of at most ``stride``.
 
     The iterates stay in the cell, where the map is one to one.
     """
     frames, program = cells.frames, maps.program
     curved = 0 < cells.faces.dimensions[face] < frames.gdim
-    found, offset, previous = face, v.ZERO, np.inf
+    found, offset, previous, bending = face, v.ZERO, np.inf, (v.ZERO, v.ZERO)
+    before, farthest = X, np.inf
     for iteration in range(_ITERATIONS + 1):
-        linearise(program, values, X, frames.tdim)
+        linearise(maps, values, X, frames.tdim)
         offset, edges = target_offset(frames, program, values), tangents(frames, program, values)
-        model, start = edges, Closest(X, face, offset)
-        on_face = iteration > 0 or face == 0
-        if curved and on_face and v.largest(offset) > (1e-3 if stride == 1.0 else 1e-12):
-            model, rest = _with_curvature(cells, maps, values, start, edges, found)
+        model, start, distance = edges, Closest(X, face, offset), v.norm(offset)
+        if distance > farthest and iteration < _ITERATIONS:
+            # The step has left the valley in which it began.
+            X = v.add(before, v.scaled(v.subtract(X, before), 0.25))
+            continue
+        if curved and distance > (1e-3 if stride == 1.0 else 1e-12):
+            if iteration % 4 == 0 or v.largest(v.subtract(X, before)) > 1e-3:
+                bending = _bending(cells, maps, values, start, edges)
+            model, rest = _with_curvature(cells, start, edges, bending, found)
             start = Closest(X, face, rest)
         goal, found, _ = closest_affine(frames, cells.faces, model, start)
         change = v.subtract(goal, X)
@@ -117,23 +137,30 @@ def _descend(
         if not size > 2.0 * EPS or previous <= size < 1e-12 * (1.0 + v.largest(offset)) ** 0.5:
             break
         if iteration < _ITERATIONS:
-            # Distances mislead in a thin cell, so a shrinking limit on the steps ends cycles.
-            shortened = (
-                min(stride * 8.0 / (8 + iteration) / v.largest(change), 1.0) if on_face else 1.0
-            )
+            # Distances mislead inside a thin cell, so a shrinking limit on the steps ends cycles.
+            shortened = min(stride * 8.0 / (8 + iteration) / v.largest(change), 1.0)
+            before = X
+            if curved and worst_facet(frames, X)[0] > -1e-9:
+                farthest = distance + 1e-13 * (1.0 + distance)
             X, previous = below_apex(frames, v.add(X, v.scaled(change, shortened))), size
     return Closest(X, found, offset)
 
 
 @inline
-def _near_node(cells: Cells, maps: Maps, node: int) -> Vector:
-    """A reference point close to a node. The map may be singular right there."""
-    points, centre = maps.points, v.ZERO
-    for vertex in range(cells.shapes.nvertices):
-        centre = v.add(centre, v.load(points[vertex], 0, points.shape[1]))
-    X = v.load(points[node], 0, points.shape[1])
-    inward = v.subtract(v.scaled(centre, 1.0 / cells.shapes.nvertices), X)
-    return v.add(X, v.scaled(inward, 0.5 / len(points)))
+def _near_node(cells: Cells, maps: Maps, face: int, node: int) -> Vector:
+    """A point of a face, close to one of its nodes. The map may be singular right there."""
+    X = v.load(maps.points[node], 0, maps.points.shape[1])
+    share = 0.5 / len(maps.points) if cells.faces.dimensions[face] == cells.frames.gdim else 1e-4
+    return v.add(X, v.scaled(v.subtract(v.load(cells.faces.centres[face], 0, 3), X), share))
+
+
+@inline
+def _is_on_face(cells: Cells, face: int, X: Vector) -> bool:
+    """For the cell itself, or a facet."""
+    on_face = worst_facet(cells.frames, X)[0] > -1e-9
+    for facet in range(cells.frames.nfacets):
+        on_face &= cells.faces.facets[facet] != face or margin(cells.frames, facet, X) < 1e-9
+    return on_face
 
 
 @device
@@ -142,12 +169,13 @@ def closest_bent(
 ) -> Closest:
     """Search a face of a bent cell, and leave ``values`` as the Newton program does at the result.
 
-    The search starts at ``X``, and again at each node that is closer than the result. In a strongly
-    bent cell, that goes for all nodes that are at most ``spacing`` farther.
+    The search starts at ``X``, and again at each of the face's nodes that is closer than the
+    result. In a strongly bent cell, that goes for all nodes that are at most ``spacing`` farther. A
+    face that may have several dips is sampled between its nodes too.
     """
     frames, count, spacing = cells.frames, len(maps.points), maps.spacing[cell]
     load_target(cells, maps, values, cell, x)
-    scale = maps.rows[cell, 0]
+    scale, dimension = maps.rows[cell, 0], cells.faces.dimensions[face]
     X = below_apex(frames, (X[0], X[1] * (frames.tdim > 1), X[2] * (frames.tdim > 2)))
     if not worst_facet(frames, X)[0] > -0.1:
         nearest = 0
@@ -155,31 +183,41 @@ def closest_bent(
             a, b = node_of(cells.shapes, cell, nearest), node_of(cells.shapes, cell, node)
             closer = v.dot(v.subtract(b, a), v.add(v.subtract(x, a), v.subtract(x, b))) > 0.0
             nearest = node if closer else nearest
-        X = _near_node(cells, maps, nearest)
+        X = _near_node(cells, maps, face, nearest)
     best, distance = Closest(X, -1, v.scaled(v.ONES, np.inf)), np.inf
-    for start in range(-1, count + _RETRIES * (spacing > 0.0)):
+    wavy = maps.degree > 2 and (
+        spacing > 0.0 or v.largest(bulge_of(cells.shapes, cell)) > 0.05 / scale
+    )
+    samples = wavy * 4 * maps.degree * (4 * maps.degree if dimension == 2 else 1)
+    for start in range(-1, count + max(samples, _RETRIES * (spacing > 0.0))):
         if distance < 8.0 * EPS:
             break
         if start >= count:
             # A surface may pass close by itself, so a near miss can be a hit on another sheet.
             # The nearer it is, the narrower a crease may be, and the more starts it takes.
             near = 0.05 if start < _RETRIES // 10 else 1e-3
-            if frames.tdim == frames.gdim or not 1e-13 < distance < near:
+            retry = spacing > 0.0 and frames.tdim < frames.gdim and 1e-13 < distance < near
+            if dimension == frames.gdim or not (retry or start < count + samples):
                 break
             # These irrational steps fill the square evenly.
-            X = start * 0.7548776662 % 1.0, start * 0.5698402910 % 1.0 * (frames.tdim > 1), 0.0
-            linearise(maps.program, values, X, frames.tdim)
+            place = 1.0, start * 0.7548776662 % 1.0, start * 0.5698402910 % 1.0
+            X = v.combine(place, v.load_matrix(cells.faces.spans[face], 0, 3, 3))
+            if worst_facet(frames, X)[0] < -1e-9:
+                continue
+            linearise(maps, values, X, frames.tdim)
             a, b, _ = tangents(frames, maps.program, values)
             away = v.norm(target_offset(frames, maps.program, values))
-            if worst_facet(frames, X)[0] < 0.0 or away > distance + 0.05 * (v.norm(a) + v.norm(b)):
+            if away > distance + retry * 0.05 * (v.norm(a) + v.norm(b)):
                 continue
         elif start >= 0:
             away = v.norm(v.subtract(x, node_of(cells.shapes, cell, start)))
             if not away < (1.0 - 1e-9) * (distance - 1e-13) / scale + spacing:
                 continue
-            X = _near_node(cells, maps, start)
+            if not _is_on_face(cells, face, v.load(maps.points[start], 0, frames.tdim)):
+                continue
+            X = _near_node(cells, maps, face, start)
         here = _descend(cells, maps, values, X, face, 1.0 if start < 0 else 0.15)
         if here.face >= 0 and v.norm(here.offset) < distance:
             best, distance = here, v.norm(here.offset)
-    linearise(maps.program, values, best.X, frames.tdim)
+    linearise(maps, values, best.X, frames.tdim)
     return Closest(best.X, best.face, v.scaled(best.offset, 1.0 / scale))

@@ -35,7 +35,6 @@ class Boundary(NamedTuple):
         corners: For each piece of the reference cell: a vertex and two edges.
         faces: Likewise: the face that holds the piece, each of its edges, and each of its vertices.
         facets: Likewise: the facet that it belongs to.
-        exact: Whether all pieces are their faces exactly.
     """
 
     tree: Tree
@@ -45,7 +44,6 @@ class Boundary(NamedTuple):
     corners: Floats
     faces: Ints
     facets: Ints
-    exact: bool
 
 
 VERTEX, EDGES, CENTRE, DEVIATION, AFFINE = 0, 3, 9, 12, 13
@@ -100,7 +98,6 @@ def build_boundary(cell: Cell, cells: Cells) -> Boundary:
         corners.reshape(-1, 9),
         faces,
         facets,
-        bool(rows[:, AFFINE].all()),
     )
 
 

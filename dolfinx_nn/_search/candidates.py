@@ -12,17 +12,17 @@ from dolfinx_nn._jit.vectors import Vector
 from dolfinx_nn._search.index import Index
 from dolfinx_nn._search.shapes import Shapes, box_of
 from dolfinx_nn._search.splitting import build_tree
-from dolfinx_nn._search.tree import CHILD, Stack, Tree, begin, new_stack, next_leaf
+from dolfinx_nn._search.tree import CHILD, TOP, Stack, Tree, begin, new_stack, next_leaf
 from dolfinx_nn._space import Floats, Ints
 
-BOXES_PER_PART = 16
+BOXES_PER_PART = (TOP + 1) // 2
 
 
 def outline(index: Index) -> Floats:
     """``(n, 2 * gdim)``: a few boxes that together hold all cells."""
-    tree, gdim, count = index.tree, index.frames.gdim, 2 * BOXES_PER_PART - 1
-    children = tree.nodes[: count if len(tree.order) else 0, CHILD]
-    boxes = tree.boxes[np.flatnonzero((children < 0) | (children >= count))]
+    tree, gdim = index.tree, index.frames.gdim
+    children = tree.nodes[: TOP if len(tree.order) else 0, CHILD]
+    boxes = tree.boxes[np.flatnonzero((children < 0) | (children >= TOP))]
     return np.hstack([boxes[:, :gdim], boxes[:, 3 : 3 + gdim]])
 
 

@@ -28,6 +28,7 @@ class Faces(NamedTuple):
         borders: ``(nfaces, nfacets)``: the bit of the face, of one dimension less, in which each
             facet cuts the face; or 0.
         facets: ``(nfacets,)`` the face that each facet is.
+        centres: ``(nfaces, 3)`` the mean of each face's vertices.
         axes: ``(tdim,)`` the vertex at the end of each unit vector.
     """
 
@@ -35,17 +36,23 @@ class Faces(NamedTuple):
     spans: Floats
     borders: Ints
     facets: Ints
+    centres: Floats
     axes: Ints
 
 
 class Maps(NamedTuple):
-    """The Newton program, and the tables of :class:`Geometry` for bent cells."""
+    """The Newton program, and what a :class:`Geometry` knows of bent cells.
+
+    ``code`` is the address of the program's machine code for one point, or 0.
+    """
 
     program: Program
     rows: Floats
     origins: Floats
     points: Floats
     spacing: Floats
+    degree: int
+    code: int = 0
 
 
 class Cells(NamedTuple):
@@ -74,7 +81,10 @@ def reference_faces(name: str) -> Faces:
                 cutting = (masks[border] & ~mask) >> np.arange(len(cell.planes)) & 1
                 borders[face] |= cutting << border
     facets = np.array([masks.index(1 << facet) for facet in range(len(cell.planes))])
-    return Faces(dimensions, spans.reshape(-1, 12), borders, facets, cell.axis_vertices)
+    holders = (1 << np.arange(len(cell.planes))) @ cell.incidence
+    vertices = np.pad(cell.vertices, ((0, 0), (0, 3 - cell.tdim)))
+    centres = np.array([vertices[holders & mask == mask].mean(axis=0) for mask in masks])
+    return Faces(dimensions, spans.reshape(-1, 12), borders, facets, centres, cell.axis_vertices)
 
 
 def table_height(cells: Cells) -> int:
@@ -87,5 +97,5 @@ def describe_cells(geometry: Geometry, frames: Frames, shapes: Shapes) -> Cells:
     kind, maps = geometry.kind, None
     if not kind.affine:
         tables = geometry.maps, geometry.origins, geometry.points, geometry.spacing
-        maps = Maps(packed(newton_program, kind), *tables)
+        maps = Maps(packed(newton_program, kind), *tables, kind.degree)
     return Cells(frames, shapes, reference_faces(kind.cell), maps)

@@ -17,7 +17,7 @@ from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._geometry.neighbours import neighbours
 from dolfinx_nn._jit.simd import workspace
 from dolfinx_nn._jit.threads import in_chunks
-from dolfinx_nn._jit.unrolled import height, unrolled
+from dolfinx_nn._jit.unrolled import Form, height, unrolled
 from dolfinx_nn._jit.vectors import EPS
 from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._search.boundary import Boundary, build_boundary, find_contacts
@@ -41,7 +41,7 @@ __all__ = ["INSIDE", "OUTSIDE", "Located"]
 Hints = Grids
 HINTS_VERSION = 2
 """Raise this when the meaning of the hints changes. Those of older files are then rebuilt."""
-_GRAIN, _GROUP = 2048, 16
+_GRAIN = 2048
 _NO_SCORES = np.empty(0)
 
 
@@ -188,16 +188,19 @@ def _walk(index: Index, grids: Grids, query: Query, total: int) -> int:
 
 def _settle(index: Index, query: Query, total: int, reach: float, box: Floats | None) -> None:
     """Stages 2 to 5."""
-    values, stack = np.empty(table_height(index.cells)), new_stack()
+    cells, values, stack = index.cells, np.empty(table_height(index.cells)), new_stack()
+    if cells.maps:
+        # These stages take far longer for a point, so machine code pays sooner.
+        code = unrolled(16 * total, newton_program, index.geometry.kind, form=Form.SCALAR)
+        cells = cells._replace(maps=cells.maps._replace(code=code))
     if _any(query, OUTSIDE) and descend(index.tree, query, np.empty(BLOCK, np.uint32)):
         _walk(index, NO_GRIDS, query, total)
     if _any(query, NEAR) or _any(query, ON_WALL):
-        settle_near(index.cells, index.contacts, query, values, stack.nodes)
+        settle_near(cells, index.contacts, query, values, stack.nodes)
     if _any(query, OUTSIDE):
-        settle_outside(index.cells, index.tree, query, values, stack)
+        settle_outside(cells, index.tree, query, values, stack)
     if reach and _any(query, OUTSIDE):
-        cells, limits = index.cells, index.limits(reach, box)
-        if cells.frames.affine and len(query.scores) == 0:
+        limits = index.limits(reach, box)
+        if cells.frames.affine and index.frames.tdim == index.frames.gdim and not len(query.scores):
             settle_opposite_walls(cells.frames, cells.faces, index.hints, limits, query)
-        scratch = values, new_stack(_GROUP), np.empty((_GROUP, 2), np.int64)
-        settle_far(cells, index.boundary, limits, query, *scratch)
+        settle_far(cells, index.boundary, limits, query, values, stack)

@@ -12,6 +12,7 @@ import numpy as np
 
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import expanded, inline, jit, signed, unsigned
+from dolfinx_nn._jit.simd import choose
 from dolfinx_nn._jit.vectors import EPS, Vector
 from dolfinx_nn._search.bent import closest_bent, linearise, load_target
 from dolfinx_nn._search.boundary import AFFINE, CENTRE, DEVIATION, EDGES, VERTEX, Boundary
@@ -23,9 +24,9 @@ from dolfinx_nn._search.grid import Grids
 from dolfinx_nn._search.newton import target_offset
 from dolfinx_nn._search.ownership import below_apex, worst_after_nudge
 from dolfinx_nn._search.tables import INSIDE, ON_WALL, OUTSIDE, Query
-from dolfinx_nn._search.tree import CHILD, Stack, begin, next_leaf, open_node
+from dolfinx_nn._search.tree import DEPTH, NEEDED, Stack, begin, next_leaf
 from dolfinx_nn._search.walk import SHORT, seed_point, walk_point
-from dolfinx_nn._space import Floats, Ints
+from dolfinx_nn._space import Floats
 
 _NOISE = 16.0 * EPS
 
@@ -108,9 +109,24 @@ def _on_face(
     cell, face, X = start
     closest = closest_bent(cells, maps, values, cell, face, X, x)
     load_target(cells, maps, values, cell, anchor)
-    linearise(maps.program, values, closest.X, cells.frames.tdim)
+    linearise(maps, values, closest.X, cells.frames.tdim)
     apart = v.scaled(target_offset(cells.frames, maps.program, values), 1.0 / maps.rows[cell, 0])
     return _Place(closest.X, closest.face, cells.faces.dimensions[closest.face], apart)
+
+
+@inline
+def _take_nearest(stack: Stack, end: int) -> int:
+    """Remove the nearest of the waiting pieces, which fill the stack from ``NEEDED`` to ``end``."""
+    pieces, distances = stack
+    nearest = NEEDED
+    for k in range(NEEDED + 1, end):
+        nearest = choose(distances[unsigned(k)] < distances[unsigned(nearest)], k, nearest)
+    piece, pieces[nearest], distances[nearest] = (
+        pieces[nearest],
+        pieces[end - 1],
+        distances[end - 1],
+    )
+    return piece
 
 
 @expanded
@@ -122,54 +138,52 @@ def move_to_closest(
     p: int,
     values: Floats,
     stack: Stack,
-    top: int,
 ) -> None:
-    """Give one point the closest point of the mesh within reach, by a traversal that has begun."""
+    """Give one point the closest point of the mesh within reach."""
     x, tree, rows = v.load(query.points[p], 0, cells.frames.gdim), boundary.tree, boundary.rows
     reach, anchor = limits.reach, v.lower(v.upper(x, limits.low), limits.high)
     beyond = v.subtract(x, anchor)
-    slack = (
-        4.0
-        * _NOISE
-        * (
-            v.largest(x)
-            + v.largest(v.load(tree.boxes[0], 0, 3))
-            + v.largest(v.load(tree.boxes[0], 3, 3))
-        )
-    )
+    extent = v.largest(v.load(tree.boxes[0], 0, 3)) + v.largest(v.load(tree.boxes[0], 3, 3))
+    slack = 4.0 * _NOISE * (v.largest(x) + extent)
     best, winner, least, noise = _Place(v.ZERO, -1, 0, v.ZERO), -1, np.inf, 0.0
-    # Bent faces are costly. So a first pass shortens the reach by their flat pieces alone.
-    for careful in range(boundary.exact, 2):
-        if careful and not boundary.exact:
-            top = begin(tree, stack, x, 0.0)
-        while top > 0:
-            start, stop, top = next_leaf(tree, stack, top, x, reach + slack, 0.0)
-            if start == stop:
-                break
-            here, row = _on_piece(boundary, start, x, anchor), rows[unsigned(start)]
+    top, waiting = begin(tree, stack, x, 0.0), NEEDED
+    while top > 0 or waiting > NEEDED:
+        fresh = top > 0 and waiting < DEPTH
+        if fresh:
+            piece, stop, top = next_leaf(tree, stack, top, x, reach + slack, 0.0)
+            if piece == stop:
+                continue
+        else:
+            piece, waiting = _take_nearest(stack, waiting), waiting - 1
+        here, row = _on_piece(boundary, piece, x, anchor), rows[unsigned(piece)]
+        offset = v.add(beyond, here.apart)
+        distance = v.norm(offset)
+        reach = min(reach, distance + row[DEVIATION])
+        if not distance - row[DEVIATION] <= reach + slack:
+            continue
+        if not row[AFFINE]:
+            # Bent faces are costly. So they wait, until all flat pieces have shortened the reach.
+            if fresh:
+                stack.nodes[waiting], stack.distances[waiting] = piece, distance
+                waiting += 1
+                continue
+            cell, kind = boundary.labels[piece, 0], boundary.labels[piece, 1]
+            start = cell, boundary.faces[kind, 0], here.X
+            here = _on_face(cells, cells.maps, values, start, x, anchor)
             distance = v.norm(v.add(beyond, here.apart))
-            reach = min(reach, distance + row[DEVIATION])
-            if not (careful and distance - row[DEVIATION] <= reach + slack):
-                continue
-            if not row[AFFINE]:
-                cell, kind = boundary.labels[start, 0], boundary.labels[start, 1]
-                here = _on_face(
-                    cells, cells.maps, values, (cell, boundary.faces[kind, 0], here.X), x, anchor
-                )
-                distance = v.norm(v.add(beyond, here.apart))
-            if here.face < 0 or not distance <= limits.reach:
-                continue
-            excess = v.dot(here.apart, v.add(v.add(beyond, beyond), here.apart))
-            size = max(v.largest(v.load(row, EDGES, 3)), v.largest(v.load(row, EDGES + 3, 3)))
-            blur, better = _NOISE * (abs(excess) + v.product(2.0 * size, distance)), excess < least
-            if abs(excess - least) <= max(blur, noise):
-                # The inside of a face is a true minimum, while its border may only come close.
-                better = here.dimension > best.dimension
-                if here.dimension == best.dimension:
-                    ours, theirs = v.load(row, CENTRE, 3), v.load(rows[winner], CENTRE, 3)
-                    better = preference(v.subtract(ours, x)) > preference(v.subtract(theirs, x))
-            if better:
-                best, winner, least, noise, reach = here, start, excess, blur, min(reach, distance)
+        if here.face < 0 or not distance <= limits.reach:
+            continue
+        excess = v.dot(here.apart, v.add(v.add(beyond, beyond), here.apart))
+        size = max(v.largest(v.load(row, EDGES, 3)), v.largest(v.load(row, EDGES + 3, 3)))
+        blur, better = _NOISE * (abs(excess) + v.product(2.0 * size, distance)), excess < least
+        if abs(excess - least) <= max(blur, noise):
+            # The inside of a face is a true minimum, while its border may only come close.
+            better = here.dimension > best.dimension
+            if here.dimension == best.dimension:
+                ours, theirs = v.load(row, CENTRE, 3), v.load(rows[winner], CENTRE, 3)
+                better = preference(v.subtract(ours, x)) > preference(v.subtract(theirs, x))
+        if better:
+            best, winner, least, noise, reach = here, piece, excess, blur, min(reach, distance)
     if winner >= 0:
         query.cells[p], query.states[p] = boundary.labels[winner, 0], 1 + best.face
         v.store(query.X[p], 0, cells.frames.tdim, below_apex(cells.frames, best.X))
@@ -208,32 +222,9 @@ def settle_far(
     limits: Limits,
     query: Query,
     values: Floats,
-    stacks: Stack,
-    group: Ints,
+    stack: Stack,
 ) -> None:
-    """:func:`move_to_closest` for all points that are ``OUTSIDE``.
-
-    Each step down the tree waits for the one before. So groups of points go to their first leaves
-    together, each with a row of ``stacks``, and its number and its stack's top in ``group``.
-    """
-    tree, gdim, count = boundary.tree, cells.frames.gdim, 0
+    """:func:`move_to_closest` for all points that are ``OUTSIDE``."""
     for p in range(len(query.points)):
-        group[count, 0] = p
-        count += query.states[p] == OUTSIDE
-        if count < len(group) and p + 1 < len(query.points):
-            continue
-        for k in range(count):
-            x = v.load(query.points[group[k, 0]], 0, gdim)
-            group[k, 1] = begin(tree, Stack(stacks.nodes[k], stacks.distances[k]), x, 0.0)
-        descending = True
-        while descending:
-            descending = False
-            for k in range(count):
-                top, stack = group[k, 1], Stack(stacks.nodes[k], stacks.distances[k])
-                if top > 0 and tree.nodes[unsigned(stack.nodes[unsigned(top - 1)]), CHILD] >= 0:
-                    x = v.load(query.points[unsigned(group[k, 0])], 0, gdim)
-                    group[k, 1], descending = open_node(tree, stack, top, x, np.inf, 0.0), True
-        for k in range(count):
-            stack = Stack(stacks.nodes[k], stacks.distances[k])
-            move_to_closest(cells, boundary, limits, query, group[k, 0], values, stack, group[k, 1])
-        count = 0
+        if query.states[p] == OUTSIDE:
+            move_to_closest(cells, boundary, limits, query, p, values, stack)

@@ -11,6 +11,9 @@ from dolfinx_nn._jit.compile import inline, jit, unsigned
 from dolfinx_nn._jit.vectors import Matrix, Vector
 from dolfinx_nn._space import Floats, Ints
 
+THIN = 8.0
+"""A shape is thin if it is this many times as long as it is thick."""
+
 
 class Shapes(NamedTuple):
     """Things that each lie within the hull of some vertices, widened by a margin.

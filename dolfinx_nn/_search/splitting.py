@@ -10,32 +10,30 @@ import numpy as np
 
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline, jit
-from dolfinx_nn._jit.vectors import Matrix, Vector
+from dolfinx_nn._jit.vectors import Vector
 from dolfinx_nn._reference.cells import Cell
+from dolfinx_nn._search.boxes import fit_boxes
 from dolfinx_nn._search.ownership import DIRECTION
-from dolfinx_nn._search.shapes import Shapes, axes_of, box_of, centres_of, node_of, span_of
-from dolfinx_nn._search.tree import CHILD, DEPTH, START, STOP, TURNED, Tree
+from dolfinx_nn._search.shapes import THIN, Shapes, axes_of, centres_of, node_of, span_of
+from dolfinx_nn._search.tree import CHILD, LEVELS, START, STOP, TOP, Tree
 from dolfinx_nn._space import Floats, Ints
 
 _SAMPLES = 31
-_THIN = 8.0
-"""A shape is thin if it is this many times as long as it is thick."""
 
 
 def build_tree(shapes: Shapes, leaf: int = 1, cell: Cell | None = None) -> Tree:
-    """A tree with at most ``leaf`` shapes in each leaf. Their reference ``cell`` offers planes."""
+    """A tree with ``leaf`` shapes, up to 7, or fewer in a leaf. Their ``cell`` offers planes."""
     count, sides = len(shapes.nodes), np.empty((0, 0), np.int64)
     if cell is not None and cell.tdim > 1:
         corners = set(range(len(cell.vertices)))
         sides = np.array([[*f[: cell.tdim], min(corners - set(f))] for f in cell.facets])
     order, most = np.arange(count, dtype=np.int32), max(2 * count - 1, 1)
-    nodes, planes, none = np.empty((most, 4), np.int32), np.empty((most, 4)), np.empty((0, 0))
-    tree = Tree(order, nodes, planes, none, none)
-    size = _split(shapes, sides, centres_of(shapes), leaf, tree, np.empty(_SAMPLES))
-    tree = Tree(
-        order, nodes[:size].copy(), planes[:size].copy(), np.empty((size, 6)), np.empty((size, 15))
+    nodes, planes = np.empty((most, 4), np.int32), np.empty((most, 4))
+    size = _split(
+        shapes, sides, centres_of(shapes), leaf, (order, nodes, planes), np.empty(_SAMPLES)
     )
-    return tree._replace(turned=tree.turned[: _fit_boxes(shapes, tree)].copy())
+    boxes, fans = fit_boxes(shapes, order, nodes[:size])
+    return Tree(order, nodes[:size].copy(), planes[:size].copy(), boxes[:TOP].copy(), fans)
 
 
 @inline
@@ -105,16 +103,21 @@ def _partition(centres: Floats, members: Ints, normal: Vector, level: float) -> 
 
 @jit
 def _split(
-    shapes: Shapes, sides: Ints, centres: Floats, leaf: int, tree: Tree, keys: Floats
+    shapes: Shapes,
+    sides: Ints,
+    centres: Floats,
+    leaf: int,
+    tables: tuple[Ints, Ints, Floats],
+    keys: Floats,
 ) -> int:
     """Fill in the order, the nodes' children and ranges, and the planes. Count the nodes."""
-    nodes, node, size, depth, level_end = tree.nodes, 0, 1, 0, 1
-    nodes[0, START], nodes[0, STOP] = 0, len(tree.order)
+    (order, nodes, planes), node, size, depth, level_end = tables, 0, 1, 0, 1
+    nodes[0, START], nodes[0, STOP] = 0, len(order)
     while node < size:
         if node == level_end:
             depth, level_end = depth + 1, size
         start, stop, normal, level = nodes[node, START], nodes[node, STOP], v.ZERO, 0.0
-        members, nodes[node, CHILD] = tree.order[start:stop], -1
+        members, nodes[node, CHILD] = order[start:stop], -1
         if len(members) > leaf:
             count = min(len(members), _SAMPLES if len(members) > 256 else 9)
             normal, level = _median_plane(centres, start, stop, keys[:count])
@@ -122,7 +125,7 @@ def _split(
             for k in range(3 if len(sides) else 0):
                 shape = members[(2 * (k + 1) % 6 + 1) * len(members) // 6]
                 sizes = axes_of(shapes, shape)[1]
-                if not sizes[0] > _THIN * sizes[sides.shape[1] - 2]:
+                if not sizes[0] > THIN * sizes[sides.shape[1] - 2]:
                     break
                 best = _cost(shapes, members, count, normal, level) if k == 0 else best
                 for side in sides:
@@ -132,65 +135,12 @@ def _split(
                         best, (normal, level) = cost, plane
             below = _partition(centres[start:stop], members, normal, level)
             # Halve the shapes as they come if the plane does not divide them, or levels run out.
-            if below == 0 or below == len(members) or len(members) >> max(DEPTH - 4 - depth, 0):
+            if below == 0 or below == len(members) or len(members) >> max(LEVELS - 4 - depth, 0):
                 below = len(members) // 2
             nodes[node, CHILD], nodes[size, START], nodes[size + 1, STOP] = size, start, stop
             nodes[size, STOP] = nodes[size + 1, START] = start + below
             size += 2
-        tree.planes[node, 0] = -level
-        v.store(tree.planes[node], 1, 3, normal)
+        planes[node, 0] = -level
+        v.store(planes[node], 1, 3, normal)
         node += 1
     return size
-
-
-@inline
-def _turned_box(shapes: Shapes, members: Ints, axes: Matrix) -> tuple[Vector, Vector]:
-    low, high = v.scaled(v.ONES, np.inf), v.scaled(v.ONES, -np.inf)
-    for shape in members:
-        a, b = span_of(shapes, shape, axes[0], True), span_of(shapes, shape, axes[1], True)
-        c = span_of(shapes, shape, axes[2], True)
-        low, high = v.lower(low, (a[0], b[0], c[0])), v.upper(high, (a[1], b[1], c[1]))
-    return low, high
-
-
-@inline
-def _is_far_smaller(
-    box: tuple[Vector, Vector], other: tuple[Vector, Vector], factor: float
-) -> bool:
-    """Compare volumes. A floor under each side lets flat boxes be compared too."""
-    sides, others = v.subtract(box[1], box[0]), v.subtract(other[1], other[0])
-    floor, ratio = 1e-9 * v.largest(others), factor
-    for axis in range(3):
-        ratio *= (sides[axis] + floor) / (others[axis] + floor)
-    return ratio < 1.0
-
-
-@jit
-def _fit_boxes(shapes: Shapes, tree: Tree) -> int:
-    """Fill in the boxes, and count the turned ones."""
-    count = 0
-    for node in range(len(tree.nodes) - 1, -1, -1):
-        row = tree.nodes[node]
-        members, row[TURNED] = tree.order[row[START] : row[STOP]], -1
-        low, high = v.scaled(v.ONES, np.inf), v.scaled(v.ONES, -np.inf)
-        if row[CHILD] < 0:
-            for shape in members:
-                box = box_of(shapes, shape)
-                low, high = v.lower(low, box[0]), v.upper(high, box[1])
-        else:
-            for child in tree.boxes[row[CHILD] : row[CHILD] + 2]:
-                low, high = v.lower(low, v.load(child, 0, 3)), v.upper(high, v.load(child, 3, 3))
-        v.store(tree.boxes[node], 0, 3, low)
-        v.store(tree.boxes[node], 3, 3, high)
-        if len(members) == 0:
-            continue
-        # One shape offers its axes, if they fit that shape itself far better.
-        middle = members[len(members) // 2 :][:1]
-        axes, sizes = axes_of(shapes, middle[0])
-        if _is_far_smaller((v.ZERO, sizes), box_of(shapes, middle[0]), _THIN):
-            box = _turned_box(shapes, members, axes)
-            if _is_far_smaller(box, (low, high), 1.5):
-                for i, vector in enumerate((box[0], box[1], axes[0], axes[1], axes[2])):
-                    v.store(tree.turned[count], 3 * i, 3, vector)
-                row[TURNED], count = count, count + 1
-    return count

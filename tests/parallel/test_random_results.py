@@ -19,8 +19,9 @@ from support.exported import Exported, flat
 
 COMM = MPI.COMM_WORLD
 COUNT = int(os.environ.get("DOLFINX_NN_CASES", 12 if COMM.size == 1 else 4))
-# The added cases have derivatives on a curved surface, and a real branch beside a complex one.
-CASES = {*range(COUNT), *([25, 37, 70] if COMM.size == 1 else [])}
+# The added cases have derivatives on a curved surface, a real branch beside a complex one, and an
+# export of transposed gradients.
+CASES = {*range(COUNT), *([25, 37, 70, 740] if COMM.size == 1 else [])}
 CELLS = [*meshes.CELLS, "triangle", "triangle", "quadrilateral", "tetrahedron"]
 
 

@@ -15,7 +15,7 @@ from dolfinx_nn._evaluate.kernels.products import multiply
 from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._jit.simd import LANES, workspace
 from dolfinx_nn._jit.threads import in_chunks, workers
-from dolfinx_nn._jit.unrolled import WORTHWHILE, height, packed, unrolled
+from dolfinx_nn._jit.unrolled import WORTHWHILE, Form, height, packed, unrolled
 from dolfinx_nn._space import SCALAR, Floats, Ints
 from dolfinx_nn._symbolic.programs import field_program, identity_program
 
@@ -110,7 +110,7 @@ def _sweep(
     """Run a kernel over all points, with the program that a function and its arguments make."""
     program, n = packed(*recipe), len(places.cells)
     if not (transposed or len(layout.dofmap)) and pays(program, n, coefficients.shape[1]):
-        if code := unrolled(n, *recipe, uniform=True):
+        if code := unrolled(n, *recipe, form=Form.UNIFORM):
             return gather_by_cell(Job(program, code, places, layout, steps), coefficients, out)
     jobs = out.shape[0] * out.shape[1] * len(layout.targets)
     # Unrolled code repeats for each job what the interpreter computes once for all.

@@ -14,9 +14,12 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate.kernels.pointwise import add_at
-from dolfinx_nn._jit import vectors
+from dolfinx_nn._jit import registers, vectors
 from dolfinx_nn._jit.simd import choose
+from dolfinx_nn._jit.unrolled import execute_scalar, run
 from dolfinx_nn._search.tree import DEPTH, Stack
+from dolfinx_nn._space import Floats
+from dolfinx_nn._symbolic.interpreter import Program
 
 # numba-cuda 0.30 still uses this name, which NumPy 2.5 has dropped.
 vars(np).setdefault("row_stack", np.vstack)
@@ -29,6 +32,8 @@ config: Any = numba.config
 is_jitted: Any = numba.extending.is_jitted
 
 T = TypeVar("T")
+_PLAIN = choose, registers.at_once, registers.load, registers.store
+"""The CPU has special instructions for these, and a GPU takes them as they are written."""
 _THREADS = 128
 _FEWEST_BLOCKS = 128
 """Numba warns of a launch with fewer."""
@@ -89,6 +94,11 @@ def _add_atomically(totals: Any, place: int, value: float) -> None:
     cuda.atomic.add(totals, place, value)
 
 
+def _interpret(program: Program, code: int, values: Floats) -> None:
+    """A GPU has no machine code for programs."""
+    run(program, values, 0, len(program.rows))
+
+
 @cache
 def on_device(function: Any) -> Any:
     """Compile a function for the GPU, together with the CPU's functions that it calls."""
@@ -102,9 +112,11 @@ def on_device(function: Any) -> Any:
         if value is vectors.product and not config.ENABLE_CUDASIM:
             # A fused product rounds otherwise than the CPU's, and could change a point's cell.
             return cuda.libdevice.dmul_rn
+        if value is execute_scalar:
+            return on_device(_interpret)
         if value is add_at:
             return _add_atomically
-        return on_device(value) if is_jitted(value) or value is choose else value
+        return on_device(value) if is_jitted(value) or any(value is f for f in _PLAIN) else value
 
     def translated(known: dict[str, object]) -> dict[str, object]:
         return {name: translate(known[name]) for name in source.__code__.co_names if name in known}

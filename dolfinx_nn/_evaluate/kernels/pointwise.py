@@ -22,7 +22,7 @@ from dolfinx_nn._search.nearest import Limits, move_to_closest
 from dolfinx_nn._search.newton import CROSSINGS, ITERATIONS, LONGEST, judge, next_iterate
 from dolfinx_nn._search.ownership import below_apex
 from dolfinx_nn._search.tables import MOVING, NEAR, ON_WALL, OUTSIDE, UNSURE, Query
-from dolfinx_nn._search.tree import Stack, Tree, begin, descend_point
+from dolfinx_nn._search.tree import Stack, Tree, descend_point
 from dolfinx_nn._search.walk import LONG, SHORT, seed_point, walk_point
 from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._symbolic.interpreter import Program
@@ -45,7 +45,7 @@ def _walk(
                 break
             load_target(cells, maps, values, cell, x)
             for _ in range(ITERATIONS + 1):
-                linearise(maps.program, values, X, frames.tdim)
+                linearise(maps, values, X, frames.tdim)
                 goal, converged = next_iterate(frames, maps.program, values)
                 if converged or not v.norm(v.subtract(goal, X)) ** 2 < LONGEST:
                     break
@@ -91,8 +91,7 @@ def project(
 ) -> None:
     """Stage 5."""
     if query.states[p] == OUTSIDE:
-        top = begin(boundary.tree, stack, v.load(query.points[p], 0, cells.frames.gdim), 0.0)
-        move_to_closest(cells, boundary, limits, query, p, values, stack, top)
+        move_to_closest(cells, boundary, limits, query, p, values, stack)
 
 
 @inline

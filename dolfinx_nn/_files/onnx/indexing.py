@@ -53,6 +53,11 @@ def _expand(graph: Graph, like: Value, x: Value, *_: object, **__: object) -> Va
     return x if x.shape == like.shape else graph("Expand", x, graph.sizes(like.shape))
 
 
+@rule("copy_strided")
+def _restride(graph: Graph, like: Value, x: Value, strides: object) -> Value:
+    return x
+
+
 @rule("copy")
 def _copy(graph: Graph, like: Value, x: Value, source: Value, *_: object) -> Value:
     return _expand(graph, like, graph.cast(source, like.dtype))
