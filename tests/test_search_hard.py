@@ -122,7 +122,7 @@ def wild_cell(cell, gdim, order, rng):
         measure = np.linalg.det(J) if len(flat) == gdim else np.linalg.det(J @ J.swapaxes(1, 2))
         if measure.min() > 0.03 * measure.max():
             x[:, 0] *= rng.choice([1, 1e-2])
-            return one_cell(cell, order, lambda *_: x), table[0] @ x
+            return one_cell(cell, order, lambda *_, x=x: x), table[0] @ x
 
 
 WILD = [("interval", 2, 2), ("interval", 3, 5), ("triangle", 2, 5), ("quadrilateral", 2, 5)]

@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 import torch
 from mpi4py import MPI
+from scipy.spatial.distance import cdist
 
 import dolfinx_nn as dnn
 from dolfinx_nn._evaluate.domain import Domain
 from dolfinx_nn._search import index as kernels
-from dolfinx_nn._search.tensor import build_tensor_index, locate, tree
+from dolfinx_nn._search.tensor import build_tensor_index, locate, tree, walk
 from dolfinx_nn._symbolic.tabulate import blend
 from support import fields, meshes, oracle
 from support.fields import distance
-from test_search_hard import THIN, one_cell, ring, roll
+from test_search_hard import THIN, WILD, one_cell, ring, roll, wild_cell
 
 COMM, EPS = MPI.COMM_SELF, 2.0**-52
 OPTIONS = {
@@ -69,6 +70,29 @@ def test_the_owners_are_those_of_the_kernels(cell, kind):
     x = np.random.default_rng(0).uniform(-0.5, 1.8, (100, x.shape[1]))
     for reach in (0.0, 0.2, np.inf):
         assert np.array_equal(search(x, reach)[0], search.by_kernels(x, reach))
+
+
+@pytest.mark.parametrize("name", THIN)
+def test_the_walk_finds_points_in_thin_cells_and_on_walls(name):
+    search = Search(THIN[name]())
+    x, cells, *_ = oracle.sample(search.u)
+    if name == "strip":
+        wall = dnn.to_torch(search.u).sample(100, boundary=True)[0].numpy()
+        x, cells = np.vstack([x[:100], wall]), np.append(cells[:100], search.by_kernels(wall))
+    point, rounding = torch.tensor(x).unbind(1), 16 * EPS
+    state = walk.walk(search.index, point, rounding, walk.first_step(search.index, point, rounding))
+    assert state.found.double().mean() > 0.95
+    assert np.array_equal(state.cells[state.found], cells[state.found])
+
+
+@pytest.mark.parametrize("cell, gdim, order", WILD[:2])
+def test_nearest_is_the_closest_of_several_dips(cell, gdim, order):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        msh, lattice = wild_cell(cell, gdim, order, rng)
+        x = lattice.mean(axis=0) + rng.normal(size=(500, gdim))
+        found = np.linalg.norm(Search(msh)(x, np.inf)[1] - x, axis=1)
+        assert (found <= cdist(x, lattice).min(axis=1) + 1e-11).all()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from llvmlite import ir
 from numba import types
@@ -19,7 +20,7 @@ from dolfinx_nn._jit.internals import Context, Generator, first_entry
 from dolfinx_nn._jit.simd import WIDTH, Builder, Value, Values, as_vector, spread
 from dolfinx_nn._space import Floats
 
-_INLINE = {"forceinline": True}
+_overload = partial(overload, jit_options={"forceinline": True})
 
 
 def at_once() -> int:
@@ -66,21 +67,21 @@ def _store(
     return types.none(array, types.int64, _register), generate
 
 
-def _define(operation: object, emit: Callable[[Builder, Value, Value], Value]) -> None:
+def _define(
+    operation: Callable[..., object], emit: Callable[[Builder, Value, Value], Value]
+) -> None:
     """Give registers an operation, with a number on either side too."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         return emit(builder, spread(builder, args[0], WIDTH), spread(builder, args[1], WIDTH))
 
     apply = intrinsic(lambda _, a, b: (_register(a, b), generate))
-    overload(operation, jit_options=_INLINE)(
-        lambda a, b: (lambda a, b: apply(a, b)) if _register in (a, b) else None
-    )
+    _overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if _register in (a, b) else None)
 
 
-overload(at_once, jit_options=_INLINE)(lambda: lambda: WIDTH)
-overload(load, jit_options=_INLINE)(lambda array, at: lambda array, at: _load(array, at))
-overload(store, jit_options=_INLINE)(lambda array, at, x: lambda array, at, x: _store(array, at, x))
+_overload(at_once)(lambda: lambda: WIDTH)
+_overload(load)(lambda array, at: lambda array, at: _load(array, at))
+_overload(store)(lambda array, at, x: lambda array, at, x: _store(array, at, x))
 _define(operator.add, Builder.fadd)
 _define(operator.sub, Builder.fsub)
 _define(operator.mul, Builder.fmul)

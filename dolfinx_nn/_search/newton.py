@@ -20,6 +20,8 @@ ITERATIONS = 10
 CROSSINGS = 16
 LONGEST = 1.0
 """The squared length of the longest step that is taken."""
+BEYOND_FRAME = 0.25
+"""From this bend on, a cell's frame says little about which points the cell holds."""
 _SLIDES = 4
 
 
@@ -138,7 +140,7 @@ def judge(
     if least > 0.0 and converged:
         return INSIDE, cell, below_apex(frames, X)
     ahead, place = neighbour(frames, cell, facet) if least <= 0.0 else -1, x
-    if bend_of(frames, cell) > 0.25:
+    if bend_of(frames, cell) > BEYOND_FRAME:
         scale = values[1 + frames.tdim + frames.gdim]
         offset = v.scaled(target_offset(frames, program, values), 1.0 / scale)
         if not converged:

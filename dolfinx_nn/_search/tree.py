@@ -117,7 +117,7 @@ def begin(tree: Tree, stack: Stack, x: Vector, rounding: float) -> int:
 
 @inline
 def _open(fans: Fans, stack: Stack, first: int, x: Vector, limit: float, rounding: float) -> int:
-    """Replace the stack's last entry by its children within a squared distance, the nearest last."""
+    """Replace the last entry by its children within a squared distance, the nearest last."""
     (nodes, distances), fan = stack, unsigned(stack.nodes[unsigned(first)])
     for k in range(0, FAN, registers.at_once()):
         row = fans.boxes[fan]

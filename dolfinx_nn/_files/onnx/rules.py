@@ -27,9 +27,9 @@ result, and the arguments of PyTorch's schema."""
 # The operators that treat real and imaginary parts alike, and the arguments that have such parts.
 _LINEAR: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(
-        "_neg_view _to_copy _unsafe_view alias cat clone copy_strided detach expand gather index mean neg "
-        "permute scalar_tensor select slice split_with_sizes squeeze stack sum unbind unsqueeze "
-        "view".split(),
+        "_neg_view _to_copy _unsafe_view alias cat clone copy_strided detach expand gather "
+        "index mean neg permute scalar_tensor select slice split_with_sizes squeeze stack sum "
+        "unbind unsqueeze view".split(),
         (0,),
     ),
     **dict.fromkeys(["add", "copy", "sub"], (0, 1)),

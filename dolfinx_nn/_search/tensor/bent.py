@@ -16,7 +16,7 @@ from dolfinx_nn._search.ownership import CLEAR
 from dolfinx_nn._search.tensor import cells as c
 from dolfinx_nn._search.tensor import vectors as v
 from dolfinx_nn._search.tensor.closest import Closest, project
-from dolfinx_nn._search.tensor.loops import repeat, run
+from dolfinx_nn._search.tensor.loops import repeat, run, tensors_of, with_tensors
 from dolfinx_nn._search.tensor.tables import TensorIndex
 from dolfinx_nn._search.tensor.vectors import Matrix, Vector
 from dolfinx_nn._symbolic.cell_map import Map
@@ -81,14 +81,16 @@ def closest_in_cell(
 def closest_on_facet(index: TensorIndex, given: Candidates) -> tuple[Closest, Vector]:
     """The closest point, and its offset from the cell's origin."""
     start = _start(_near_node(index, given), len(given.x), len(given.x))
+    start = start._replace(closest=start.closest._replace(face=given.faces.double()))
     state = repeat(_step_on_facet, _ITERATIONS, index, given, start)
     return state.closest, state.extra
 
 
 def _near_node(index: TensorIndex, given: Candidates) -> Vector:
     offsets = v.subtract(given.x, c.nodes_of(index, given.cells))
-    nodes = torch.where(given.starts < 0, v.dot(offsets, offsets).argmin(0), given.starts)
-    return v.lookup(index.reference.starts, nodes)
+    squares = v.dot(offsets, offsets) + index.reference.off_face[given.faces].T
+    nodes = torch.where(given.starts < 0, squares.argmin(0), given.starts)
+    return v.lookup(index.reference.starts, given.faces * index.nodes.shape[1] + nodes)
 
 
 def _start(X: Vector, gdim: int, extras: int) -> _Descent:
@@ -98,14 +100,19 @@ def _start(X: Vector, gdim: int, extras: int) -> _Descent:
 
 
 def _advance(
-    index: TensorIndex, state: _Descent, goal: Closest, tangent: c.Tangent, scale: Tensor
+    index: TensorIndex,
+    state: _Descent,
+    goal: Closest,
+    tangent: c.Tangent,
+    scale: Tensor,
+    stride: Tensor | float = 1.0,
 ) -> _Descent:
     change = v.subtract(goal.X, state.X)
     size = v.norm(v.combine(change, tangent.edges))
     stalled = (state.previous <= size) & (size < 1e-12 * (1.0 + v.largest(tangent.offset)).sqrt())
     # Distances mislead in a thin cell, so a shrinking limit on the steps ends cycles.
-    factor = (4.0 / (4.0 + state.steps) / v.largest(change)).clamp(max=1.0)
-    X = v.add(state.X, v.scaled(change, torch.where(state.steps > 0.0, factor, 1.0)))
+    factor = (stride * 8.0 / (8.0 + state.steps) / v.largest(change)).clamp(max=1.0)
+    X = v.add(state.X, v.scaled(change, factor))
     closest = goal._replace(X=state.X, offset=v.scaled(tangent.offset, 1.0 / scale))
     active = (size > 2.0 * EPS) & ~stalled
     return _Descent(active, c.below_apex(index.kind, X), state.steps + 1.0, size, closest, ())
@@ -137,13 +144,19 @@ def _step_on_facet(index: TensorIndex, given: Candidates, state: _Descent) -> _D
         v.matrix(v.lookup(index.reference.projectors, faces), tdim)
         for faces in (state.closest.face.long(), given.faces)
     )
+    # Far away, the entries across the piece would swamp the others.
+    hessian = [v.apply(along_piece, v.apply(tuple(hessian), row)) for row in along_piece]
     model, offset = _factorise(tuple(hessian), v.apply(along_piece, slope), along_face)
     goal = project(index, model, X, offset, given.faces)
     tangent = c.Tangent((), v.subtract(inputs, position), tuple(edges), ())
-    after = _advance(index, state, goal, tangent, scale)
-    # The start lies off the facet.
-    active = after.active | (state.steps == 0.0)
-    return after._replace(active=active, extra=v.scaled(position, 1.0 / scale))
+    after = _advance(index, state, goal, tangent, scale, 0.15 + 0.85 * (given.starts < 0).double())
+    after = after._replace(extra=v.scaled(position, 1.0 / scale))
+    # A step that has left the valley in which it began is taken back for the most part.
+    before, distance = state.closest.X, v.norm(state.closest.offset) * scale
+    worse = v.norm(tangent.offset) > distance + 1e-13 * (1.0 + distance)
+    back = state._replace(X=v.add(before, v.scaled(v.subtract(X, before), 0.25)))
+    pairs = zip(tensors_of(back), tensors_of(after), strict=True)
+    return with_tensors(after, (torch.where(worse, a, b) for a, b in pairs))
 
 
 def _factorise(hessian: Matrix, slope: Vector, projector: Matrix) -> tuple[Matrix, Vector]:

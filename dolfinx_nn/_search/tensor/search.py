@@ -16,10 +16,11 @@ from dolfinx_nn._search.tensor import vectors as v
 from dolfinx_nn._search.tensor.bent import Candidates, closest_in_cell, closest_on_facet
 from dolfinx_nn._search.tensor.closest import NOISE, Closest, project
 from dolfinx_nn._search.tensor.loops import on_active, put, rows_of, take
+from dolfinx_nn._search.tensor.steps import Walk
 from dolfinx_nn._search.tensor.tables import TensorIndex
 from dolfinx_nn._search.tensor.tree import Pairs, Results, Stage, search
 from dolfinx_nn._search.tensor.vectors import Vector
-from dolfinx_nn._search.tensor.walk import Walk, first_step, walk
+from dolfinx_nn._search.tensor.walk import first_step, walk
 
 
 class Located(NamedTuple):

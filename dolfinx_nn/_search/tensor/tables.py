@@ -10,12 +10,18 @@ from torch import Tensor
 
 from dolfinx_nn._geometry.geometry import Geometry
 from dolfinx_nn._reference.cells import CELLS, Cell
+from dolfinx_nn._search.cells import reference_faces
 from dolfinx_nn._search.frames import all_neighbours
-from dolfinx_nn._search.index import build_index
+from dolfinx_nn._search.index import Index, build_index, locate
+from dolfinx_nn._search.newton import BEYOND_FRAME
 from dolfinx_nn._search.tensor.boxes import build_levels
-from dolfinx_nn._space import Floats, Ints
+from dolfinx_nn._search.tree import CHILD, START
+from dolfinx_nn._space import Floats, Ints, Mask
 from dolfinx_nn._symbolic.programs import MeshKind
+from dolfinx_nn._symbolic.tabulate import blend
 from dolfinx_nn._torch import untraced
+
+WALL = -1
 
 
 class Level(NamedTuple):
@@ -36,11 +42,23 @@ class Tree(NamedTuple):
     Attributes:
         levels: From the top. The last holds the items' own boxes.
         items: For each of those: a cell, its face, and the node to start from or -1. Newton's
-            method must try every node of a strongly bent cell, so that has an item for each.
+            method must try each node of a strongly bent face, so that has an item for each.
     """
 
     levels: tuple[Level, ...]
     items: Tensor
+
+
+class Planes(NamedTuple):
+    """A binary tree whose planes lead to a cell near a point.
+
+    Attributes:
+        planes: ``(nnodes, 1 + gdim)``. The second child is where ``planes @ (1, *x) >= 0``.
+        children: ``(2 * nnodes,)``: a cell, or ``-2 - node``.
+    """
+
+    planes: Tensor
+    children: Tensor
 
 
 class Reference(NamedTuple):
@@ -52,8 +70,9 @@ class Reference(NamedTuple):
             number, its dimension, a vertex, and edges that span it, padded with zeros.
         members: For each face of any dimension: which of those faces lie in it.
         projectors: ``(nfaces, tdim * tdim)`` onto each face.
-        starts: ``(nodes per cell, tdim)`` the nodes, drawn a little towards the centre, since a
-            map may be singular right at one.
+        starts: ``(nfaces * nodes per cell, tdim)`` the nodes, drawn a little towards each face's
+            centre, since a map may be singular right at one.
+        off_face: ``(nfaces, nodes per cell)`` infinity for a node that is not on the face, else 0.
     """
 
     planes: Tensor
@@ -61,6 +80,7 @@ class Reference(NamedTuple):
     members: Tensor
     projectors: Tensor
     starts: Tensor
+    off_face: Tensor
 
 
 class TensorIndex(NamedTuple):
@@ -74,10 +94,13 @@ class TensorIndex(NamedTuple):
         frames: For each cell: the origin, the inverse Jacobian and the normals of its affine
             approximation; then, unless all cells are affine, its bend.
         maps: The inputs of :class:`Map` for each cell. None if all are affine.
-        neighbours: ``(ncells * nfacets,)`` the cell across each facet, or -1.
+        neighbours: ``(ncells * nfacets,)`` the cell across each facet; or ``WALL``; or less, where
+            the boundary may touch itself.
         grids: For each of the nested grids: corner, bins per length, bins per axis, first bin.
         seeds: For each bin, a cell to start from, -1 for none, or ``-2 - grid``.
-        cells: A tree over the cells.
+        planes: For thin cells, among which a walk is long. None if there are hardly any.
+        edges: ``(ncells, tdim * gdim)`` those of the frames, if some cells lie far from theirs.
+        cells: A tree of boxes over the cells.
         boundary: One over the facets without a neighbour. None on a curve or surface.
         reference: The reference cell's tables.
     """
@@ -91,6 +114,8 @@ class TensorIndex(NamedTuple):
     neighbours: Tensor
     grids: Tensor
     seeds: Tensor
+    planes: Planes | None
+    edges: Tensor | None
     cells: Tree
     boundary: Tree | None
     reference: Reference
@@ -120,6 +145,8 @@ def build_tensor_index(geometry: Geometry, device: torch.device | str) -> Tensor
         levels, order = build_levels(mesh.x, nodes, bulge)
         return Tree(tuple(Level(*map(tensor, level)) for level in levels), tensor(items[order]))
 
+    walls = np.where(index.contacts, WALL - 1, WALL).astype(np.int32)
+    bent = bool(geometry.bend.max(initial=0.0) > BEYOND_FRAME)
     masks, (outer, facets) = [face[0] for face in cell.faces], np.nonzero(neighbours < 0)
     facet_faces = np.array([masks.index(1 << facet) for facet in range(len(cell.planes))])
     return TensorIndex(
@@ -129,13 +156,40 @@ def build_tensor_index(geometry: Geometry, device: torch.device | str) -> Tensor
         box=tensor(np.array([mesh.x.min(0, initial=np.inf), mesh.x.max(0, initial=-np.inf)])),
         frames=tensor(np.hstack(frames)),
         maps=None if geometry.kind.affine else tensor(geometry.maps),
-        neighbours=tensor(neighbours.ravel()),
+        neighbours=tensor(np.where(neighbours < 0, walls[:, None], neighbours).ravel()),
         grids=tensor(grids),
         seeds=tensor(hints.seeds),
+        planes=Planes(*map(tensor, _planes(index))) if bent or _has_long_walks(index) else None,
+        edges=tensor(_frame_edges(geometry)) if bent else None,
         cells=tree(np.arange(mesh.ncells), np.zeros(mesh.ncells, int)),
         boundary=tree(outer, facet_faces[facets]) if cell.tdim == gdim else None,
-        reference=Reference(*map(tensor, _reference(cell, gdim, geometry.points))),
+        reference=Reference(*map(tensor, _reference(mesh.cell, gdim, geometry.points))),
     )
+
+
+def _frame_edges(geometry: Geometry) -> Floats:
+    gdim, width = geometry.kind.gdim, geometry.inverse_jacobians.shape[1]
+    K = np.hstack([geometry.inverse_jacobians, geometry.normals]).reshape(-1, gdim, gdim)
+    return np.linalg.inv(K).swapaxes(1, 2).reshape(len(K), -1)[:, :width]
+
+
+def _has_long_walks(index: Index) -> bool:
+    """Whether the grids fail to lead to some points in a sample of the cells."""
+    mesh, vertices = index.geometry.mesh, index.cell.vertices
+    weights = blend(mesh, 0.5 * (vertices + vertices.mean(axis=0)))
+    x = (weights @ mesh.x[mesh.nodes[:: 1 + mesh.ncells // 1000]]).reshape(-1, mesh.gdim)
+    states = locate(index, x, mesh.eps, quick=True)[0].states
+    return bool(np.count_nonzero(states) > 0.01 * len(states))
+
+
+def _planes(index: Index) -> tuple[Floats, Ints]:
+    """The tables of :class:`Planes`. The root stays even if it is a leaf."""
+    order, nodes, planes = index.tree[:3]
+    inner = nodes[:, CHILD] >= 0
+    codes = np.where(inner, -1 - np.cumsum(inner), order[nodes[:, START]]).astype(np.int32)
+    if not inner.any():
+        return planes[:, : 1 + index.frames.gdim], codes.repeat(2)
+    return planes[inner, : 1 + index.frames.gdim], codes[nodes[inner, CHILD, None] + [0, 1]].ravel()
 
 
 def _items(geometry: Geometry, cells: Ints, faces: Ints) -> tuple[Ints, Ints, Floats]:
@@ -156,21 +210,35 @@ def _items(geometry: Geometry, cells: Ints, faces: Ints) -> tuple[Ints, Ints, Fl
         items[own, 2] = np.arange(len(own)) % count
         nodes[own] = mesh.nodes[items[own, 0], items[own, 2], None]
         bulge[own] = geometry.spacing[items[own, 0], None]
+        kept = _on_faces(cell, geometry.points)[items[:, 1], items[:, 2]] | (items[:, 2] < 0)
+        items, nodes, bulge = items[kept], nodes[kept], bulge[kept]
     return items, nodes, bulge
 
 
-def _reference(cell: Cell, gdim: int, points: Floats) -> tuple[np.ndarray, ...]:
+def _on_faces(cell: Cell, points: Floats) -> Mask:
+    """``(nfaces, npoints)``: which reference points lie on each face."""
+    on_facets = np.abs(cell.planes[:, :1] + cell.planes[:, 1:] @ points.T) < 1e-9
+    held = (1 << np.arange(len(cell.planes))) @ on_facets
+    return np.array([held & mask == mask for mask, _, _ in cell.faces])
+
+
+def _reference(name: str, gdim: int, points: Floats) -> tuple[np.ndarray, ...]:
     """The tables of :class:`Reference`."""
+    cell = CELLS[name]
     highest, masks = min(cell.tdim, gdim - 1), np.array([face[0] for face in cell.faces])[:, None]
     faces = [
         [number, len(edges), *vertex, *edges.ravel(), *[0] * (highest - len(edges)) * cell.tdim]
         for number, (_, vertex, edges) in enumerate(cell.faces)
         if len(edges) <= highest
     ]
+    known = reference_faces(name)
+    shares = np.where(known.dimensions == gdim, 0.5 / len(points), 1e-4)[:, None, None]
+    starts = points + shares * (known.centres[:, None, : cell.tdim] - points)
     return (
         cell.planes.T[:, :, None],
         np.transpose(faces)[:, :, None],
         masks & masks[-len(faces) :].T == masks,
         np.array([(np.linalg.pinv(edges) @ edges).ravel() for _, _, edges in cell.faces]),
-        points + (cell.vertices.mean(axis=0) - points) * 0.5 / len(points),
+        starts.reshape(-1, cell.tdim),
+        np.where(_on_faces(cell, points), 0.0, np.inf),
     )

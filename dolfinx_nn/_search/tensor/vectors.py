@@ -41,7 +41,7 @@ def subtract(a: Vector, b: Vector) -> Vector:
     return tuple(map(operator.sub, a, b))
 
 
-def scaled(a: Vector, factor: Tensor) -> Vector:
+def scaled(a: Vector, factor: Tensor | float) -> Vector:
     """``factor * a``."""
     return tuple(entry * factor for entry in a)
 
