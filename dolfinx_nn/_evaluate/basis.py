@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from dolfinx_nn._evaluate.kernels.plan import Layout, Mixing, Plan, plan
 from dolfinx_nn._evaluate.tables import PerDevice, to_tensor
-from dolfinx_nn._space import SCALAR, Ints, Space
+from dolfinx_nn._space import MAX_ENTRIES, SCALAR, Ints, Space
 from dolfinx_nn._symbolic.interpreter import Program
 from dolfinx_nn._symbolic.programs import field_program
 
@@ -92,6 +93,24 @@ class Basis:
             numbers = np.arange(first, count, dtype=np.int32).reshape(block.dofmap.shape[1:])
             dofmaps.append(np.tile(numbers, (len(block.dofmap), 1, 1)))
         return Basis(self.domain, space.rebuilt(space.mesh.x, space.mesh.nodes, dofmaps, count))
+
+    @cached_property
+    def real_parts(self) -> Basis | None:
+        """The functions for real and imaginary parts, side by side in coefficients and values.
+
+        None where an element has several entries, which would have to stay together.
+        """
+        space = self.space
+        if any(block.element.value_map != SCALAR for block in space.blocks):
+            return None
+        if 2 * space.ndofs > MAX_ENTRIES:
+            return None
+        pairs = (np.stack([2 * b.dofmap, 2 * b.dofmap + 1], 2) for b in space.blocks)
+        dofmaps = [pair.reshape(len(pair), 2 * pair.shape[1], pair.shape[3]) for pair in pairs]
+        space = space.rebuilt(space.mesh.x, space.mesh.nodes, dofmaps, 2 * space.ndofs)
+        components = tuple(2 * k + part for k in space.components for part in (0, 1))
+        shape = (*space.value_shape, 2)
+        return Basis(self.domain, replace(space, value_shape=shape, components=components))
 
     def cell_dofs(self, cells: Tensor) -> Tensor:
         """``(n, DOFs per cell)`` int64: those of all blocks, for cells on the CPU."""

@@ -23,7 +23,7 @@ from dolfinx_nn._evaluate.task import Blend, Task
 from dolfinx_nn._evaluate.tensor import basis_rows
 from dolfinx_nn._inputs import TensorLike, as_points
 from dolfinx_nn._symbolic.programs import partials
-from dolfinx_nn._torch import is_eager
+from dolfinx_nn._torch import is_eager, is_plain
 
 if TYPE_CHECKING:
     from dolfinx_nn._evaluate.domain import Domain
@@ -190,6 +190,11 @@ class Points:
         self.x = x.view_as(x) if x.requires_grad else x
 
     def _field(self, basis: Basis, c: Tensor, order: int, blend: Blend | None) -> Tensor:
+        if c.dtype is torch.complex128 and order == 0 and is_plain(c, self.x):
+            # The kernels then write the result as it is stored, which saves a pass over it.
+            if (real := basis.real_parts) is not None:
+                c = torch.view_as_real(c.resolve_conj()).flatten(-2)
+                return torch.view_as_complex(self._field(real, c, 0, blend).contiguous())
         c = c if blend is None else c.flatten()
         space, batch, dtype, (n, gdim) = basis.space, c.shape[:-1], c.dtype, self.x.shape
         reusable = order == 0 and self._tables is not None and blend is None

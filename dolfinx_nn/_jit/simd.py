@@ -133,7 +133,9 @@ def _(condition, first, second):  # type: ignore[no-untyped-def]
 @inline
 def prefetch_run(array: np.ndarray, start: int, count: int) -> None:
     """Start loading consecutive entries of a float64 array."""
-    for line in range(0, count, 8):
+    prefetch(array, start)
+    # A run of up to 9 entries lies in two cache lines, and needs no loop.
+    for line in range(8, count - 1, 8):
         prefetch(array, start + line)
     prefetch(array, start + count - 1)
 

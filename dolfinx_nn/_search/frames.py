@@ -129,9 +129,9 @@ def is_bilinear(frames: Frames) -> bool:
 
 
 @inline
-def untwisted(frames: Frames, cell: int, Y: Vector) -> Vector:
-    """Exact reference coordinates from those in a frame, by a quadratic equation; or NaN."""
-    row = frames.twists[unsigned(cell)]
+def untwisted(frames: Frames, cell: int, x: Vector) -> Vector:
+    """A point's exact reference coordinates, by a quadratic equation; or NaN."""
+    row, Y = frames.twists[unsigned(cell)], in_frame(frames, cell, x)[0]
     p, q, a, b = Y[0] - row[2], Y[1] - row[3], row[0], row[1]
     linear, both = 1.0 + v.product(a, q) + v.product(b, p), v.product(p, q)
     root = math.sqrt(v.product(linear, linear) - v.product(4.0 * a * b, both))

@@ -53,20 +53,19 @@ def stopped(least: float, ties: int) -> int:
 
 @inline
 def step(
-    frames: Frames, x: Vector, cell: int, taken: int, rounding: float
+    frames: Frames, x: Vector, cell: int, exact: Vector, taken: int, rounding: float
 ) -> tuple[int, int, Vector]:
-    """Test one cell, after ``taken`` others.
+    """Test one cell, after ``taken`` others. In a bilinear one, ``exact`` is :func:`untwisted`.
 
     Returns:
         The point's state, the cell that it is in or moves to, and its coordinates in the frame.
     """
-    X, K, r = in_frame(frames, cell, x)
     if is_bilinear(frames):
-        exact = untwisted(frames, cell, X)
         least, facet = worst_facet(frames, exact)
         ahead = choose(least < 0.0, neighbour(frames, cell, facet), cell)
         if abs(least) > CLEAR and ahead >= 0 and taken < 8:
             return choose(least < 0.0, MOVING, INSIDE), ahead, exact
+    X, K, r = in_frame(frames, cell, x)
     least, facet = worst_facet(frames, X)
     ties = 0
     if frames.bent or bend_of(frames, cell) > 0.0:
@@ -98,7 +97,8 @@ def walk_point(
     """:func:`step` until one point stops. It is still ``MOVING`` if the steps run out."""
     state, X = MOVING, v.ZERO
     for taken in range(steps):
-        state, ahead, X = step(frames, x, cell, taken, rounding)
+        exact = untwisted(frames, cell, x) if is_bilinear(frames) else v.ZERO
+        state, ahead, X = step(frames, x, cell, exact, taken, rounding)
         cell = signed(ahead)
         if state != MOVING:
             break
@@ -160,10 +160,14 @@ def walk(general: Frames, known: Constants, grids: Grids, query: Query, queue: I
         left += len(points) if fresh else active
         for taken in range(SHORT if fresh else LONG):
             waiting, active = active, 0
+            # In a loop of their own, more of these long chains of arithmetic overlap.
+            for i in range(waiting if is_bilinear(frames) else 0):
+                p = queue[unsigned(i)]
+                v.store(places[p], 0, 2, untwisted(frames, cells[p], v.load(points[p], 0, 2)))
             for i in range(waiting):
                 p = queue[unsigned(i)]
-                x = v.load(points[p], 0, frames.gdim)
-                state, cell, X = step(frames, x, cells[p], taken, query.rounding)
+                x, exact = v.load(points[p], 0, frames.gdim), v.load(places[p], 0, frames.tdim)
+                state, cell, X = step(frames, x, cells[p], exact, taken, query.rounding)
                 v.store(places[p], 0, frames.tdim, below_apex(frames, X))
                 cells[p], states[p] = cell, state
                 prefetch_frame(frames, cell)
