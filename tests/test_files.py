@@ -105,6 +105,28 @@ def test_files_of_each_version(kind, version):
     )
 
 
+@pytest.mark.parametrize("kind", ["galerkin", "nonlinear"])
+def test_reduced_models_of_version_2(kind):
+    """They solve -u'' = a or u^3 - u'' = a^3 on (0, 1 + b), with u = 0 or u' = 0 at the ends."""
+    s, (a, b), x = dnn.load(FIXTURES / f"{kind}-2.safetensors"), (1.3, 0.4), np.linspace(0, 1.3, 9)
+    expected = a * x * (1 + b - x) / 2 if kind == "galerkin" else np.full(9, a)
+    assert distance(s([[a, b]], x[:, None])[0], expected) < 1e-6 and s.error([[a, b]]) < 1e-5
+
+
+def test_a_correction_of_version_2():
+    """It holds x^2 on the unit interval, to which its module has added x without any envelope."""
+    model = dnn.load(FIXTURES / "corrected-2.safetensors", model=torch.nn.Linear(1, 1))
+    x = np.linspace(0, 1, 9)
+    assert distance(model(x[:, None]), x**2 + x) < 1e-7
+
+
+def test_a_vector_element_of_version_2():
+    """It holds (-y z, x z, 1) in Nédélec's space of degree 3, on shuffled tetrahedra."""
+    x, y, z = points = np.random.default_rng(0).random((3, 50))
+    net = dnn.load(FIXTURES / "nedelec-2.safetensors")
+    assert distance(net(points.T), np.column_stack([-y * z, x * z, np.ones(50)])) < 1e-12
+
+
 def test_bad_files_say_what_is_wrong(path):
     data = path.read_bytes()
     save_file({"weight": np.zeros(3)}, path)

@@ -112,6 +112,22 @@ def test_derivatives(built, name):
     assert distance(torch.func.jacfwd(torch.func.jacfwd(output))(mu[0]), hessian) < 1e-8 * size
 
 
+@pytest.mark.parametrize("name", ["moving", "flow"])
+def test_fourth_derivatives(built, name):
+    """Against differences of third ones, along a line in the parameters and the point."""
+    case, s = built[name]
+    start, end = torch.tensor(case.draw(2))
+
+    def derivative(order, along):
+        y = s((start + (t := tensor([along]).double()) * (end - start))[None], X[0] + 0.01 * t)
+        for _ in range(order):
+            (y,) = torch.autograd.grad(y.sum(), t, create_graph=True)
+        return y.item()
+
+    h = 2.0**-13
+    assert derivative(4, 0.0) == pytest.approx((derivative(3, h) - derivative(3, -h)) / 2 / h, 1e-5)
+
+
 @pytest.mark.parametrize("name", ["affine", "moving", "flow"])
 def test_copies_files_and_batches(built, name, tmp_path):
     case, s = built[name]

@@ -10,6 +10,7 @@ from scipy.linalg import block_diag
 from torch import Tensor, nn
 
 from dolfinx_nn._space import Floats
+from dolfinx_nn._surrogates.roots import with_derivatives
 from dolfinx_nn._surrogates.samples import Factors, Samples
 from dolfinx_nn._surrogates.tables import Tables
 from dolfinx_nn._torch import is_eager
@@ -127,13 +128,11 @@ class Equations(Tables):
             a = a - step
         else:
             a = a.where(size <= small, torch.nan)
-        if not is_eager(terms.mu) or (terms.mu.requires_grad and torch.is_grad_enabled()):
-            # Each Newton step of length zero doubles the order of the derivatives that are exact.
-            for _ in range(2):
-                residual, slope = self.residual(terms, a)
-                step = _solve(slope, residual)
-                a = a - (step - step.detach())
-        return a
+        return with_derivatives(self._step, a, *terms)
+
+    def _step(self, a: Tensor, *terms: Tensor) -> Tensor:
+        residual, slope = self.residual(Terms(*terms), a)
+        return -_solve(slope, residual)
 
 
 def _solve(matrix: Tensor, b: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from dolfinx_nn._evaluate.tables import to_tensor
 from dolfinx_nn._models.moving import Body, MovedPoints
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._space import Block, Floats, Mesh, Space
-from dolfinx_nn._torch import as_array, is_eager, is_inference_export, untraced
+from dolfinx_nn._surrogates.roots import with_derivatives
+from dolfinx_nn._torch import as_array, untraced
 
 _MAX_STEPS = 10
 _PAIRS_AT_ONCE = 8192
@@ -130,15 +131,14 @@ def _at_undisplaced(
     constant = Sum(displacement.basis, displacement.modes.detach(), displacement.weights.detach())
     X, lost = _undisplaced(constant, target.detach())
     # Points without a cell get 1 for now, so that no NaN reaches a gradient.
-    points = domain.locate(X, Outside(1.0, tolerance), x.device)
-    lost = lost | points.lost.reshape(lost.shape)
+    at_rest = domain.locate(X, Outside(1.0, tolerance), x.device)
+    lost = lost | at_rest.lost.reshape(lost.shape)
     X, target = (torch.where(lost[..., None], 0.0, own).flatten(0, 1) for own in (X, target))
-    wanted = torch.is_grad_enabled() and (x.requires_grad or displacement.weights.requires_grad)
-    if (wanted or not is_eager()) and not is_inference_export():
-        # Each Newton step of length zero doubles the order of the derivatives that are exact.
-        for _ in range(2):
-            step = _newton_step(displacement, points, X, target)
-            points = points.following(X := X + (step - step.detach()))
+
+    def step(X: Tensor, target: Tensor, *data: Tensor) -> Tensor:
+        return _newton_step(Sum(displacement.basis, *data), at_rest.following(X), X, target)
+
+    points = at_rest.following(with_derivatives(step, X, target, *displacement[1:]))
     y = field.at_own(points, order)
     if order:
         rows = y.reshape(y.shape[0], math.prod(y.shape[1:-1]), y.shape[-1], 1)
