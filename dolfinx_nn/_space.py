@@ -176,3 +176,10 @@ class Space:
         """The same kind of space on other cells, or with other numbers."""
         blocks = tuple(replace(b, dofmap=dofmap) for b, dofmap in zip(self.blocks, dofmaps))
         return replace(self, mesh=replace(self.mesh, x=x, nodes=nodes), blocks=blocks, ndofs=ndofs)
+
+
+def node_space(mesh: Mesh) -> Space:
+    """The space of vector fields whose coefficients are their values at the nodes."""
+    dofmap = mesh.gdim * mesh.nodes[:, None] + np.arange(mesh.gdim, dtype=np.int32)[:, None]
+    block = Block(mesh.element, np.ascontiguousarray(dofmap, np.int32))
+    return Space(mesh, (block,), mesh.x.size, (mesh.gdim,), tuple(range(mesh.gdim)))

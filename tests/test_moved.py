@@ -14,7 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
 
 import dolfinx_nn as dnn
-from support import fields, meshes, oracle
+from support import fields, meshes, oracle, problems
 from support.fields import distance
 from support.series import TIMES, steps, tagged
 
@@ -165,6 +165,21 @@ def test_named_fields_in_time():
     assert distance(moved["u"][1](x), result["u"][1](x)) < 1e-13
     weights = [m.quadrature(1, facets=m["walls"].find(2))[1] for m in (moved, result)]
     assert distance(*weights) < 1e-14 and torch.equal(moved.times, result.times)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_what_the_unmoved_series_has_cached_is_not_used(dtype):
+    msh = meshes.box(COMM, "triangle", 5)
+    us = steps(V := fem.functionspace(msh, ("P", 2)), dtype) * 200
+    options = {"times": range(1000), "bcs": [problems.dirichlet(V)] * (dtype is np.float64)}
+    net, t = dnn.to_torch(us, **options), np.linspace(0, 999, 4)
+    net(net.sample(4)[0], t)
+    moved = net.moved(displacement(msh))
+    move(msh)
+    x, slopes = moved.sample(4)[0].requires_grad_(), []
+    for model in (moved, moved.frozen(), dnn.to_torch(us, **options)):
+        slopes.append(torch.autograd.grad(model(x, t).real.sum(), x)[0])
+    assert distance(slopes[0], slopes[2]) < 1e-11 and distance(slopes[1], slopes[2]) < 1e-11
 
 
 def test_a_surrogate_keeps_its_order_of_arguments():

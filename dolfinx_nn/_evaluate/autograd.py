@@ -23,8 +23,9 @@ from dolfinx_nn._evaluate.backend import Backend, choose
 from dolfinx_nn._evaluate.chain import contract, next_derivatives
 from dolfinx_nn._evaluate.kernels.cpu import evaluate
 from dolfinx_nn._evaluate.kernels.job import NO_STEPS, Steps
-from dolfinx_nn._evaluate.task import Task
-from dolfinx_nn._search.index import Located
+from dolfinx_nn._evaluate.search import SearchResult
+from dolfinx_nn._evaluate.task import Blend, Task
+from dolfinx_nn._search.index import INSIDE, Located
 from dolfinx_nn._symbolic.programs import partials
 from dolfinx_nn._torch import Context, apply_eagerly, as_array, is_plain, is_wanted, version
 
@@ -32,6 +33,9 @@ from dolfinx_nn._torch import Context, apply_eagerly, as_array, is_plain, is_wan
 def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
     """The field's partial derivatives of one order."""
     backend = _backend(task, x, c)
+    if backend is Backend.TRACED and task.result.projected and is_plain(x, c):
+        if not task.basis.domain.differentiable:
+            return _partly_projected(task, x, c)
     if backend is Backend.TRANSFORMED:
         located = (torch.as_tensor(array) for array in task.result.located)
         return _Transformed.apply(x, c, *located, _Constant(task))
@@ -40,6 +44,19 @@ def derivatives(task: Task, x: Tensor, c: Tensor) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or c.requires_grad):
         return apply_eagerly(_Derivatives, x, c, (task, backend))
     return _run(task, backend, c)
+
+
+def _partly_projected(task: Task, x: Tensor, c: Tensor) -> Tensor:
+    """Leave only the points that were moved to the mesh to tensor operations."""
+    located, blend = Located._make(map(np.asarray, task.result.located)), task.blend
+    far = np.flatnonzero((located.states != INSIDE) & (located.cells >= 0))
+    rows, result = torch.from_numpy(far), SearchResult(located.select(far), True, False)
+    if blend is not None:
+        shares = None if blend.shares is None else blend.shares[rows]
+        blend = Blend(blend.rows[rows], shares, blend.nrows)
+    y = derivatives(task._replace(result=task.result._replace(projected=False)), x, c)
+    outside = tensor.derivatives(Task(task.basis, result, task.order, None, blend), x[rows], c)
+    return y.index_copy(2, rows, outside)
 
 
 def direct(task: Task, x: Tensor, c: Tensor, shape: tuple[int, ...]) -> Tensor | None:

@@ -37,7 +37,10 @@ class Points:
         x: ``(n, gdim)`` float64, a differentiable function of the caller's points.
         shape: The caller's shape, without the last axis.
         outside: What those outside the mesh get.
+        can_pick: Whether :meth:`picked` may be called.
     """
+
+    can_pick = True
 
     def __init__(
         self,

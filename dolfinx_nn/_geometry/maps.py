@@ -7,13 +7,15 @@ from itertools import combinations
 import numpy as np
 
 from dolfinx_nn._reference.cells import CELLS
-from dolfinx_nn._space import Floats, Ints, Mesh
+from dolfinx_nn._space import Floats, Ints, Mask, Mesh
 from dolfinx_nn._symbolic.cell_map import determinant
 from dolfinx_nn._symbolic.tabulate import modes, tabulate
 
 _CHUNK = 1 << 13
 _VANISHING = 1e-6
 """A Jacobian determinant below this share of the cell's largest counts as zero."""
+_STEEP = 0.5
+"""The sine of the angle from which a node rises steeply."""
 
 
 def _gather(mesh: Mesh, cells: Ints | slice) -> Floats:
@@ -55,9 +57,28 @@ def measure_bent_cells(mesh: Mesh, points: Floats, bend: Floats) -> tuple[Floats
         mean = edges.mean(axis=2, keepdims=True)
         turned = np.square(edges - mean).sum(axis=1) > 0.25 * np.square(mean).sum(axis=1)
         strong = turned.any(axis=(0, 1)) | (measures.min(axis=0) < 0.2)
+        if tdim == mesh.gdim > 1:
+            strong[strong] = _is_hollow(mesh.cell, points, x[..., strong], edges[..., strong])
         lengths = np.sqrt(np.square(edges).sum(axis=1).max(axis=1))
         spacing[cells] = strong * size * lengths.sum(axis=0) / degree
     return _bulge(mesh, points) if degree > 1 else np.empty((0, 0)), spacing
+
+
+def _is_hollow(name: str, points: Floats, x: Floats, edges: Floats) -> Mask:
+    """Whether a cell is very skewed, or one of its nodes rises steeply above one of its facets.
+
+    In any other cell, the distance to a point inside has no false minimum.
+    """
+    hollow = np.zeros(x.shape[2], bool)
+    for plane in CELLS[name].planes:
+        for node in np.flatnonzero(np.abs(plane[0] + points @ plane[1:]) < 1e-9):
+            J = edges[:, :, node].transpose(2, 0, 1)
+            skewed = ~(np.abs(np.linalg.det(J)) > 0.2 * np.linalg.norm(J, axis=2).prod(axis=1))
+            J = np.where(skewed[:, None, None], np.eye(len(edges)), J)
+            inward, others = np.linalg.solve(J, plane[1:]).T, x - x[node]
+            lengths = np.linalg.norm(others, axis=1) * np.linalg.norm(inward, axis=0)
+            hollow |= skewed | ((others * inward).sum(axis=1) < -_STEEP * lengths).any(axis=0)
+    return hollow
 
 
 def _bulge(mesh: Mesh, points: Floats) -> Floats:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from dolfinx_nn._evaluate.outside import Outside
 from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import PerDevice, to_tensor
 from dolfinx_nn._models.moving import MovedPoints
-from dolfinx_nn._space import Block, Space
+from dolfinx_nn._space import node_space
 from dolfinx_nn._torch import untraced
 
 
@@ -29,12 +28,8 @@ class Coordinates:
     @cached_property
     def basis(self) -> Basis:
         """The space of the geometry, on this process's nodes."""
-        mesh = self.domain.mesh
-        axes = np.arange(mesh.gdim, dtype=np.int32)
-        block = Block(mesh.element, mesh.gdim * mesh.nodes[:, None, :] + axes[:, None])
-        space = Space(mesh, (block,), mesh.x.size, (mesh.gdim,), tuple(axes.tolist()))
         with untraced():
-            return Basis(self.domain, space)
+            return Basis(self.domain, node_space(self.domain.mesh))
 
     def evaluate(self, points: Points, order: int) -> Tensor:
         """``(n, gdim, gdim, ...)``: the coordinates of points in the mesh, or their derivatives."""

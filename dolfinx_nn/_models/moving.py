@@ -1,14 +1,15 @@
 """Fields on displaced nodes, with derivatives in those nodes.
 
-The kernels take the cells' maps as constants. So they give the values, and the tensor route, on
-maps that depend on the nodes, is run only when a derivative in the nodes is asked for.
+The kernels take the cells' maps as constants. They give the values, and the first derivatives in
+the nodes of fields that only travel along. For all else, tensor operations run on maps that depend
+on the nodes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import to_tensor
 from dolfinx_nn._evaluate.task import Blend
 from dolfinx_nn._expressions.recompute import pull_back
-from dolfinx_nn._space import Floats
+from dolfinx_nn._space import Floats, node_space
 from dolfinx_nn._symbolic.programs import newton_program
 from dolfinx_nn._torch import Context, is_eager, is_wanted, untraced
 
@@ -39,6 +40,11 @@ class Body:
             raise ValueError(f"The displacement spoils the mesh. {error}") from error
         self._bases: dict[Basis, Basis] = {}
 
+    @cached_property
+    def node_basis(self) -> Basis:
+        """That of the vector fields which move the nodes."""
+        return Basis(self.domain, node_space(self.domain.mesh))
+
     def basis(self, original: Basis) -> Basis:
         """The same space on the moved cells."""
         if original not in self._bases:
@@ -52,6 +58,8 @@ class MovedPoints(Points):
     Attributes:
         nodes: ``(nnodes, gdim)``: the body's nodes, as a function of the displacement.
     """
+
+    can_pick = False
 
     def __init__(self, points: Points, body: Body, nodes: Tensor) -> None:
         self._points, self._body, self.nodes = points, body, nodes
@@ -92,20 +100,43 @@ class MovedPoints(Points):
         y = points.field(moved, c, order, blend)
         if not (self.nodes.requires_grad and torch.is_grad_enabled()):
             return y
-        return _ShapeDerivatives.apply(
-            y, points.x, c, self.nodes, lambda x, *others: exactly(points.following(x), *others)
-        )
+        projected = points.outside.reach > 0 and (moved.domain.comm or points.result.projected)
+        travels = order < 2 and not projected and moved.domain.tdim == points.x.shape[1]
+        travels &= all(plan.value_map.name == "identity" for plan in moved.plans)
+
+        def again(once: bool, x: Tensor, c: Tensor, nodes: Tensor) -> Tensor:
+            if not (once and travels):
+                return exactly(points.following(x), c, nodes)
+            # To first order, moving the body is moving the points the other way.
+            here, change = points.following(x), (nodes - nodes.detach()).flatten()
+            shift = here.field(self._body.node_basis, change, 0)
+            y = points.following(x - shift).field(moved, c, order, blend)
+            if order == 0:
+                return y
+            strain = here.field(self._body.node_basis, change, 1)
+            strain = strain.reshape(len(x), *[1] * len(moved.space.value_shape), *strain.shape[1:])
+            return y - (y.detach()[..., None] * strain).sum(-2).to(y.dtype)
+
+        return _ShapeDerivatives.apply(y, points.x, c, self.nodes, again)
 
 
 class _ShapeDerivatives(torch.autograd.Function):
-    """Passes values on. A function of ``x``, ``c`` and the nodes gives their derivatives."""
+    """Passes values on. A function of ``x``, ``c`` and the nodes gives their derivatives.
+
+    Its first argument says whether it is differentiated only once.
+    """
 
     @staticmethod
     def forward(
-        ctx: Context, y: Tensor, x: Tensor, c: Tensor, nodes: Tensor, exactly: Callable[..., Tensor]
+        ctx: Context,
+        y: Tensor,
+        x: Tensor,
+        c: Tensor,
+        nodes: Tensor,
+        function: Callable[..., Tensor],
     ) -> Tensor:
         ctx.save_for_backward(x, c, nodes)
-        ctx.exactly = exactly
+        ctx.function = function
         return y.clone()
 
     @staticmethod
@@ -113,7 +144,7 @@ class _ShapeDerivatives(torch.autograd.Function):
         # A derivative in x or c depends on the nodes too, which matters if it is differentiated.
         again = torch.is_grad_enabled()
         wanted = [(again or k == 2) and is_wanted(ctx, 1 + k) for k in range(3)]
-        gradients = pull_back(ctx.exactly, ctx.saved_tensors, wanted, weights)
+        gradients = pull_back(partial(ctx.function, not again), ctx.saved_tensors, wanted, weights)
         return None if again else weights, *gradients, None
 
 
@@ -148,8 +179,9 @@ def _carried_over(basis: Basis, domain: Domain) -> Basis:
     """The same space on another domain of the same cells. A shard keeps its exchanges."""
     other = object.__new__(type(basis))
     other.__dict__.update(basis.__dict__)
-    for name in ("checksum", "signature"):
-        other.__dict__.pop(name, None)
+    for name, member in vars(Basis).items():
+        if isinstance(member, cached_property):
+            other.__dict__.pop(name, None)
     with untraced():
         Basis.__init__(other, domain, replace(basis.space, mesh=domain.mesh))
     other.size, other.total = basis.size, basis.total

@@ -219,7 +219,7 @@ class Series(Composite, Generic[Step]):
 
 def _has_few_points(net: Network, points: Points, blend: Blend) -> bool:
     """Whether it pays to pick the points' entries, where ghosts or fixed values need a copy."""
-    if (net.dirichlet is None and not net.is_shard) or not is_plain(points.x):
+    if (net.dirichlet is None and not net.is_shard) or not (points.can_pick and is_plain(points.x)):
         return False
     n, size = net.domain.agree("counting points", len(points.x), net.basis.size)
     width = sum(block.dofmap.shape[1] * block.dofmap.shape[2] for block in net.space.blocks)

@@ -170,8 +170,9 @@ def closest_bent(
     """Search a face of a bent cell, and leave ``values`` as the Newton program does at the result.
 
     The search starts at ``X``, and again at each of the face's nodes that is closer than the
-    result. In a strongly bent cell, that goes for all nodes that are at most ``spacing`` farther. A
-    face that may have several dips is sampled between its nodes too.
+    result. In a strongly bent cell, that goes for all nodes that are at most ``spacing`` farther. On
+    a face that may have several dips, it goes for those in front of the result's tangent plane,
+    and the face is sampled between its nodes too.
     """
     frames, count, spacing = cells.frames, len(maps.points), maps.spacing[cell]
     load_target(cells, maps, values, cell, x)
@@ -185,18 +186,19 @@ def closest_bent(
             nearest = node if closer else nearest
         X = _near_node(cells, maps, face, nearest)
     best, distance = Closest(X, -1, v.scaled(v.ONES, np.inf)), np.inf
-    wavy = maps.degree > 2 and (
-        spacing > 0.0 or v.largest(bulge_of(cells.shapes, cell)) > 0.05 / scale
+    wavy = spacing > 0.0 or v.largest(bulge_of(cells.shapes, cell)) > 0.05 / scale
+    wavy &= dimension < frames.gdim
+    samples = (
+        (wavy and maps.degree > 2) * 4 * maps.degree * (4 * maps.degree if dimension == 2 else 1)
     )
-    samples = wavy * 4 * maps.degree * (4 * maps.degree if dimension == 2 else 1)
     for start in range(-1, count + max(samples, _RETRIES * (spacing > 0.0))):
         if distance < 8.0 * EPS:
             break
         if start >= count:
             # A surface may pass close by itself, so a near miss can be a hit on another sheet.
             # The nearer it is, the narrower a crease may be, and the more starts it takes.
-            near = 0.05 if start < _RETRIES // 10 else 1e-3
-            retry = spacing > 0.0 and frames.tdim < frames.gdim and 1e-13 < distance < near
+            miss = 0.05 if start < _RETRIES // 10 else 1e-3
+            retry = spacing > 0.0 and frames.tdim < frames.gdim and 1e-13 < distance < miss
             if dimension == frames.gdim or not (retry or start < count + samples):
                 break
             # These irrational steps fill the square evenly.
@@ -210,8 +212,10 @@ def closest_bent(
             if away > distance + retry * 0.05 * (v.norm(a) + v.norm(b)):
                 continue
         elif start >= 0:
-            away = v.norm(v.subtract(x, node_of(cells.shapes, cell, start)))
-            if not away < (1.0 - 1e-9) * (distance - 1e-13) / scale + spacing:
+            apart = v.scaled(v.subtract(x, node_of(cells.shapes, cell, start)), scale)
+            near = v.norm(apart) < (1.0 - 1e-9) * (distance - 1e-13) + spacing * scale
+            in_front = v.dot(apart, best.offset) < (1.0 - 1e-9) * (distance - 1e-9) * distance
+            if not (near or (wavy and in_front)):
                 continue
             if not _is_on_face(cells, face, v.load(maps.points[start], 0, frames.tdim)):
                 continue

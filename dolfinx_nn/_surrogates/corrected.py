@@ -18,9 +18,9 @@ from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._inputs import TensorLike
 from dolfinx_nn._models.model import check_whole
 from dolfinx_nn._models.network import Network
-from dolfinx_nn._space import Floats, Space
+from dolfinx_nn._space import Floats, Space, node_space
 from dolfinx_nn._surrogates.models import as_field, as_input
-from dolfinx_nn._surrogates.moving import Sum, at_moved, node_space
+from dolfinx_nn._surrogates.moving import Sum, at_moved
 from dolfinx_nn._surrogates.surrogate import Surrogate
 from dolfinx_nn._surrogates.tables import Tables
 from dolfinx_nn._surrogates.wrapper import Wrapper

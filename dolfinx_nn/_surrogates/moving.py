@@ -16,7 +16,7 @@ from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import to_tensor
 from dolfinx_nn._models.moving import Body, MovedPoints
 from dolfinx_nn._models.network import Network
-from dolfinx_nn._space import Block, Floats, Mesh, Space
+from dolfinx_nn._space import Floats, Mesh, node_space
 from dolfinx_nn._surrogates.roots import with_derivatives
 from dolfinx_nn._torch import as_array, untraced
 
@@ -203,10 +203,3 @@ def _inverse_gradient(displacement: Sum, points: Points) -> Tensor:
 
         cofactors = shifted(1, 1) * shifted(2, 2) - shifted(1, 2) * shifted(2, 1)
     return cofactors.mT / (F[:, 0] * cofactors[:, 0]).sum(1)[:, None, None]
-
-
-def node_space(mesh: Mesh) -> Space:
-    """The space of vector fields whose coefficients are their values at the nodes."""
-    dofmap = mesh.gdim * mesh.nodes[:, None] + np.arange(mesh.gdim, dtype=np.int32)[:, None]
-    block = Block(mesh.element, np.ascontiguousarray(dofmap, np.int32))
-    return Space(mesh, (block,), mesh.x.size, (mesh.gdim,), tuple(range(mesh.gdim)))
