@@ -1,7 +1,7 @@
 """Exported networks on 100,000 points, beside ``net(x)`` and VTK's probe, on one thread.
 
-Usage: bench_export.py [PART ...] [CASE ...]. The parts are onnx, outside, size and aoti. The last
-compiles for a few minutes.
+Usage: bench_export.py [PART ...] [CASE ...]. The parts are onnx, outside, thin, size and aoti. The
+last compiles for a few minutes.
 """
 
 import sys
@@ -39,9 +39,9 @@ def session(net, folder):
     return (lambda x: loaded.run(None, {"x": x.numpy()})[0][:, 0]), *times
 
 
-def cost(evaluate, x, expected):
+def cost(evaluate, x, expected, tolerance=1e-11):
     """Nanoseconds for each point, once the values are checked."""
-    np.testing.assert_allclose(evaluate(x), expected, rtol=0, atol=1e-11)
+    np.testing.assert_allclose(evaluate(x), expected, rtol=0, atol=tolerance)
     return 1e9 * seconds(partial(evaluate, x), 0.2) / len(x)
 
 
@@ -81,6 +81,15 @@ def outside(names, folder):
         row(name, *costs, cost(session(net, folder)[0], wider, net(wider)), single)
 
 
+def thin(_, folder):
+    row = table("Mesh", "Cells", "`net(x)`", "ONNX Runtime", "Ratio")
+    for name, msh, _, degree in cases.thin():
+        net = dnn.to_torch(fields.random(msh, degree))
+        x = net.sample(20_000, per_cell=True)[0]
+        ours, theirs = (cost(f, x, net(x), 1e-9) for f in (net, session(net, folder)[0]))
+        row(name, f"{net.space.mesh.ncells:,}", ours, theirs, theirs / ours)
+
+
 def size(_, folder):
     row = table("Case", "Cells", "`export_onnx`, s", "Loading, s", "File, MB", "ns for each point")
     for name, make, degree in [
@@ -111,7 +120,7 @@ def aoti(names, folder):
 
 def main(arguments):
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (onnx, outside, size, aoti)}
+    parts = {part.__name__: part for part in (onnx, outside, thin, size, aoti)}
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         for part in [name for name in arguments if name in parts] or parts:
             parts[part]([name for name in arguments if name not in parts], Path(folder))

@@ -1,17 +1,16 @@
 """Awkward points and meshes, as multiples of the time of an interior point. One thread.
 
-Usage: bench_search.py [points] [meshes]
+Usage: bench_search.py [points] [meshes] [FILE.msh ...]
 """
 
 import sys
 
 import cases
 import torch
-from cases import COMM, fields, meshes
+from cases import fields
 from timing import seconds, table
 
 import dolfinx_nn as dnn
-from support.thin import fan
 
 POINTS = 500_000
 
@@ -27,13 +26,18 @@ def interior(u, per_cell=False):
     return cost(net, net.sample(POINTS, per_cell=per_cell)[0])
 
 
-def points():
+def points(files):
     row = table(
         *("Case", "Interior, ns", "DOF coordinates", "Boundary", '`"nearest"`'),
         *("`vmap(grad(net))`", "`jvp`"),
     )
-    for name in ("2D P3", "3D P2", "curved triangle P2", "curved tetrahedron P2"):
-        u = cases.field(name)
+    names = "2D P3", "3D P2", "hexahedron Q2", "curved triangle P2", "curved tetrahedron P2"
+    found = {name: cases.field(name) for name in (*names, "surface P2", *files)}
+    for name in names[:2]:
+        found[f"{name}, turned"] = u = cases.field(name)
+        x = u.function_space.mesh.geometry.x[:, : u.function_space.mesh.geometry.dim]
+        x[:] = cases.turned(x)
+    for name, u in found.items():
         net = dnn.to_torch(u, outside="nearest")
         x, strict = net.sample(POINTS)[0], dnn.to_torch(u).requires_grad_(False)
         dofs = u.function_space.tabulate_dof_coordinates()[:, : net.gdim].copy()
@@ -51,25 +55,9 @@ def points():
         row(name, usual, *(time / usual for time in times))
 
 
-def thin_meshes():
+def thin_meshes(_):
     row = table("Mesh", "Cells", "Compared with", "By volume", "By cell")
-    flat = ("2D P3", 3)
-    thin = [(f"strip 1 by {n:,}, turned", cases.strip(1, n), *flat) for n in (5000, 50_000)]
-    thin.append(("strip 10 by 50,000, turned", cases.strip(10, 50_000), *flat))
-    thin += [("fan", fan(n), *flat) for n in (10**4, 10**5, 10**6)]
-    x, cells = meshes.arrays(meshes.box(COMM, "tetrahedron", (2, 2, 5000)))
-    thin += [
-        (
-            "sheets, turned",
-            meshes.from_arrays(COMM, "tetrahedron", cases.turned(x), cells),
-            "3D P2",
-            2,
-        ),
-        ("curved layer", cases.curved_layer("triangle", 100, 50), "curved triangle P2", 2),
-        ("curved layer", cases.curved_layer("tetrahedron", 16, 40), "curved tetrahedron P2", 2),
-        ("curved layer", cases.curved_layer("hexahedron", 16, 40), "curved hexahedron Q2", 2),
-        ("sphere", cases.sphere(100), "surface P2", 2),
-    ]
+    thin = cases.thin()
     usual = {case: interior(cases.field(case)) for case in {entry[2] for entry in thin}}
     for name, msh, case, degree in thin:
         u, count = fields.random(msh, degree), msh.topology.index_map(msh.topology.dim).size_local
@@ -80,5 +68,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     parts = {"points": points, "meshes": thin_meshes}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    for part in [name for name in sys.argv[1:] if name in parts] or parts:
+        parts[part]([name for name in sys.argv[1:] if name not in parts])

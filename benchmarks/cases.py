@@ -10,6 +10,7 @@ import dolfinx_nn as dnn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import fields, meshes  # noqa: E402
+from support.thin import fan  # noqa: E402
 
 COMM = MPI.COMM_SELF
 
@@ -88,6 +89,21 @@ def sphere(n):
     sides = [(np.insert(x, axis, side, axis=1), cells) for axis in range(3) for side in (-n, n)]
     x, cells = meshes.merged(*sides)
     return meshes.from_arrays(COMM, "triangle", x / np.linalg.norm(x, axis=1)[:, None], cells)
+
+
+def thin():
+    """Names, meshes of thin cells, the ordinary cases to compare them with, and degrees."""
+    x, cells = meshes.arrays(meshes.box(COMM, "tetrahedron", (2, 2, 5000)))
+    sizes = (1, 5000), (1, 50_000), (10, 50_000)
+    return [
+        *((f"strip {m} by {n:,}, turned", strip(m, n), "2D P3", 3) for m, n in sizes),
+        *(("fan", fan(n), "2D P3", 3) for n in (10**4, 10**5, 10**6)),
+        ("sheets, turned", meshes.from_arrays(COMM, "tetrahedron", turned(x), cells), "3D P2", 2),
+        ("curved layer", curved_layer("triangle", 100, 50), "curved triangle P2", 2),
+        ("curved layer", curved_layer("tetrahedron", 16, 40), "curved tetrahedron P2", 2),
+        ("curved layer", curved_layer("hexahedron", 16, 40), "curved hexahedron Q2", 2),
+        ("sphere", sphere(100), "surface P2", 2),
+    ]
 
 
 # name: (makes the mesh, degree, options of the field)

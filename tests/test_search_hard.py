@@ -138,6 +138,38 @@ def test_nearest_is_the_closest_of_several_dips(cell, gdim, order):
         assert (np.linalg.norm(found - x, axis=1) <= cdist(x, lattice).min(axis=1) + 1e-11).all()
 
 
+def test_no_point_is_lost_on_the_sharp_edges_of_a_squeezed_bent_cell():
+    nodes = np.array(
+        [
+            [0.0, 0.0, 0.0],
+            [0.24493, -0.04467, 0.47638],
+            [0.10806, 0.77155, -0.09094],
+            [0.43086, -0.13639, 0.86398],
+            [0.28761, 0.4964, 0.35264],
+            [0.29082, -0.00775, 0.54993],
+            [0.34259, 0.69556, 0.37786],
+            [0.19022, -0.15666, 0.41862],
+            [0.1631, 0.36441, 0.16839],
+            [0.08475, 0.02316, 0.15007],
+        ]
+    )
+    msh = one_cell("tetrahedron", 2, lambda *_: nodes)
+    X = basix.create_lattice(msh.basix_cell(), 20, basix.LatticeType.equispaced, True)
+    x = oracle.sample(fields.random(msh, 1), X=X).x
+    assert distance(coordinates(msh)(x), x) < 1e-14
+
+
+def test_an_o_grid_is_not_taken_for_strongly_bent():
+    """Its cells would start Newton's method from each node, for every point near a wall."""
+
+    def warp(t, s):
+        angle = np.pi / 2 * (t - 0.5)
+        inner, outer = np.column_stack([0.2 + 0 * t, 0.4 * t - 0.2]), np.exp(1j * angle)
+        return (1 - s[:, None]) * inner + s[:, None] * np.column_stack([outer.real, outer.imag])
+
+    assert not coordinates(one_cell("quadrilateral", 2, warp)).domain.geometry.spacing.any()
+
+
 def test_machine_code_finds_what_the_interpreter_does():
     net = coordinates(meshes.box(COMM, "triangle", 5, order=2, warp=fields.bend), outside="nearest")
     x = np.random.default_rng(0).uniform(-0.5, 1.5, (4000, 2))

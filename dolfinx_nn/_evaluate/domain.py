@@ -21,6 +21,7 @@ from dolfinx_nn._geometry.geometry import build_geometry
 from dolfinx_nn._geometry.regions import Region, whole_region
 from dolfinx_nn._inputs import TensorLike, as_points, as_tensor
 from dolfinx_nn._reference.cells import CELLS
+from dolfinx_nn._search import tensor as tensor_search
 from dolfinx_nn._search.index import Hints, Index, build_index
 from dolfinx_nn._space import Floats, Ints, Mesh
 from dolfinx_nn._symbolic.interpreter import Program
@@ -28,8 +29,6 @@ from dolfinx_nn._symbolic.programs import newton_program
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-
-    from dolfinx_nn._search.tensor import TensorIndex
 
 
 class Frames(NamedTuple):
@@ -75,7 +74,7 @@ class Domain:
         self.kind, self.tdim = self.geometry.kind, CELLS[mesh.cell].tdim
         self.index = build_index(self.geometry, hints)
         self.handle = register(self)
-        self._tensor_index: PerDevice[TensorIndex] = PerDevice()
+        self._tensor_index: PerDevice[tensor_search.TensorIndex] = PerDevice()
         self._frames: PerDevice[Frames] = PerDevice()
         self._maps: dict[bool, PerDevice[Maps]] = {False: PerDevice(), True: PerDevice()}
 
@@ -156,11 +155,10 @@ class Domain:
 
     def locate_by_tensors(self, x: Tensor, eps: float, reach: float) -> tuple[Tensor, ...]:
         """The search in tensor operations, for exports and for devices without our kernels."""
-        # Importing it starts PyTorch's compiler, which takes a second.
-        from dolfinx_nn._search.tensor import build_tensor_index, locate
-
-        index = self._tensor_index.get(x.device, lambda on: build_tensor_index(self.geometry, on))
-        return locate(index, x.detach().double(), eps, reach)
+        index = self._tensor_index.get(
+            x.device, lambda on: tensor_search.build_tensor_index(self.geometry, on)
+        )
+        return tensor_search.locate(index, x.detach().double(), eps, reach)
 
     def maps(self, device: torch.device, projected: bool = False) -> Maps:
         """The exact maps, for tensor operations."""

@@ -10,9 +10,8 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import Route, agree, any_rank
-from dolfinx_nn._mpi.linear import counted_once, summation
+from dolfinx_nn._mpi.linear import counted_once, join_step, record_step, summation
 from dolfinx_nn._mpi.partition import Numbering
 from dolfinx_nn._space import Ints
 from dolfinx_nn._torch import Context, is_plain
@@ -31,14 +30,14 @@ def send(route: Route, tensor: Tensor, axis: int = 0) -> Tensor:
 class _Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, rows: Tensor, route: Route) -> Tensor:
-        ctx.route, ctx.ranks = route, exchanges(route.comm)
-        ctx.number = ctx.ranks.record(rows.requires_grad)
+        ctx.route = route
+        record_step(ctx, route.comm)
         wide = rows.float() if rows.dtype == torch.bfloat16 else rows
         return torch.from_numpy(route.send(wide.numpy(force=True))).to(rows.dtype)
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Send.apply(ctx.ranks.join(ctx.number, gradient), ctx.route.reverse()), None
+        return _Send.apply(join_step(ctx, gradient), ctx.route.reverse()), None
 
 
 def replicated(comm: MPI.Comm, tensor: Tensor) -> Tensor:

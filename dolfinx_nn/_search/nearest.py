@@ -14,10 +14,11 @@ from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import expanded, inline, jit, signed, unsigned
 from dolfinx_nn._jit.simd import choose
 from dolfinx_nn._jit.vectors import EPS, Vector
-from dolfinx_nn._search.bent import closest_bent, linearise, load_target
+from dolfinx_nn._search.bent import closest_bent
 from dolfinx_nn._search.boundary import AFFINE, CENTRE, DEVIATION, EDGES, VERTEX, Boundary
 from dolfinx_nn._search.cells import Cells, Faces, Maps
 from dolfinx_nn._search.closest import GRAZING, plane_dual
+from dolfinx_nn._search.descent import linearise, load_target
 from dolfinx_nn._search.exhaustive import preference
 from dolfinx_nn._search.frames import Frames, in_frame
 from dolfinx_nn._search.grid import Grids

@@ -16,6 +16,7 @@ from dolfinx_nn._evaluate.points import Points
 from dolfinx_nn._evaluate.tables import to_tensor
 from dolfinx_nn._models.moving import Body, MovedPoints
 from dolfinx_nn._models.network import Network
+from dolfinx_nn._search.tensor.loops import EXECUTOR, while_loop
 from dolfinx_nn._space import Floats, Mesh, node_space
 from dolfinx_nn._surrogates.roots import with_derivatives
 from dolfinx_nn._torch import as_array, untraced
@@ -164,15 +165,11 @@ def _undisplaced(displacement: Sum, x: Tensor) -> tuple[Tensor, Tensor]:
         return _Newton(state.X + change, change.abs().amax(-1) > 1e-14 * size, state.steps + 1)
 
     state = _Newton(x, torch.ones_like(x[..., 0], dtype=torch.bool), x.new_zeros(()))
-    if exporting := torch.compiler.is_exporting():
-        # Importing this starts PyTorch's compiler, which takes a second.
-        from dolfinx_nn._search.tensor.loops import EXECUTOR, while_loop
-
-        # ONNX takes the search's loops within another, but torch.export must unroll the outer one.
-        if EXECUTOR.get(None):
-            return while_loop(lambda s: s.moving.any() & (s.steps < _MAX_STEPS), step, (), state)[
-                :2
-            ]
+    # ONNX takes the search's loops within another, but torch.export must unroll the outer one.
+    exporting, onnx = torch.compiler.is_exporting(), EXECUTOR.get(None)
+    if exporting and onnx:
+        state = while_loop(lambda s: s.moving.any() & (s.steps < _MAX_STEPS), step, (), state)
+        return state[:2]
     for _ in range(_MAX_STEPS):
         state = step((), state)
         if not (exporting or torch.func.debug_unwrap(state.moving).any()):

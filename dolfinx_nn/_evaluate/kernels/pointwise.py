@@ -12,9 +12,9 @@ from dolfinx_nn._evaluate.kernels.plan import Layout
 from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import inline
 from dolfinx_nn._jit.unrolled import run
-from dolfinx_nn._search.bent import linearise, load_target
 from dolfinx_nn._search.boundary import Boundary
 from dolfinx_nn._search.cells import Cells, Maps
+from dolfinx_nn._search.descent import linearise, load_target
 from dolfinx_nn._search.exhaustive import compare_all, compare_around
 from dolfinx_nn._search.frames import Constants, specialised
 from dolfinx_nn._search.grid import Grids

@@ -13,7 +13,6 @@ from dolfinx_nn._reference.cells import CELLS, Cell
 from dolfinx_nn._search.cells import reference_faces
 from dolfinx_nn._search.frames import all_neighbours
 from dolfinx_nn._search.index import Index, build_index, locate
-from dolfinx_nn._search.newton import BEYOND_FRAME
 from dolfinx_nn._search.tensor.boxes import build_levels
 from dolfinx_nn._search.tree import CHILD, START
 from dolfinx_nn._space import Floats, Ints, Mask
@@ -99,7 +98,7 @@ class TensorIndex(NamedTuple):
         grids: For each of the nested grids: corner, bins per length, bins per axis, first bin.
         seeds: For each bin, a cell to start from, -1 for none, or ``-2 - grid``.
         planes: For thin cells, among which a walk is long. None if there are hardly any.
-        edges: ``(ncells, tdim * gdim)`` those of the frames, if some cells lie far from theirs.
+        edges: ``(ncells, tdim * gdim)`` those of the frames, if a cell bends by over its thickness.
         cells: A tree of boxes over the cells.
         boundary: One over the facets without a neighbour. None on a curve or surface.
         reference: The reference cell's tables.
@@ -146,7 +145,7 @@ def build_tensor_index(geometry: Geometry, device: torch.device | str) -> Tensor
         return Tree(tuple(Level(*map(tensor, level)) for level in levels), tensor(items[order]))
 
     walls = np.where(index.contacts, WALL - 1, WALL).astype(np.int32)
-    bent = bool(geometry.bend.max(initial=0.0) > BEYOND_FRAME)
+    bent = bool(geometry.bend.max(initial=0.0) > 1.0)
     masks, (outer, facets) = [face[0] for face in cell.faces], np.nonzero(neighbours < 0)
     facet_faces = np.array([masks.index(1 << facet) for facet in range(len(cell.planes))])
     return TensorIndex(
