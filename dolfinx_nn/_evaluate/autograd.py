@@ -24,7 +24,7 @@ from dolfinx_nn._evaluate.chain import contract, next_derivatives
 from dolfinx_nn._evaluate.kernels.cpu import evaluate
 from dolfinx_nn._evaluate.kernels.job import NO_STEPS, Steps
 from dolfinx_nn._evaluate.search import SearchResult
-from dolfinx_nn._evaluate.task import Blend, Task
+from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import INSIDE, Located
 from dolfinx_nn._symbolic.programs import partials
 from dolfinx_nn._torch import Context, apply_eagerly, as_array, is_plain, is_wanted, version
@@ -51,9 +51,7 @@ def _partly_projected(task: Task, x: Tensor, c: Tensor) -> Tensor:
     located, blend = Located._make(map(np.asarray, task.result.located)), task.blend
     far = np.flatnonzero((located.states != INSIDE) & (located.cells >= 0))
     rows, result = torch.from_numpy(far), SearchResult(located.select(far), True, False)
-    if blend is not None:
-        shares = None if blend.shares is None else blend.shares[rows]
-        blend = Blend(blend.rows[rows], shares, blend.nrows)
+    blend = None if blend is None else blend.select(rows)
     y = derivatives(task._replace(result=task.result._replace(projected=False)), x, c)
     outside = tensor.derivatives(Task(task.basis, result, task.order, None, blend), x[rows], c)
     return y.index_copy(2, rows, outside)
@@ -97,9 +95,9 @@ def _on_cpu(task: Task, c: np.ndarray, out: np.ndarray, transpose: bool) -> None
     cells, X, _ = task.result.located
     geometry, steps = task.basis.domain.geometry, NO_STEPS
     if task.blend is not None:
-        rows, shares, _ = task.blend
+        rows, shares, _, width = task.blend
         weights = NO_STEPS.shares if shares is None else as_array(shares)
-        steps = Steps(as_array(rows), weights, task.basis.space.ndofs)
+        steps = Steps(as_array(rows), weights, width)
     where = np.asarray(cells), np.asarray(X), steps
     for plan in task.tabulated or task.basis.plans:
         evaluate(geometry, plan, task.order, where, c, out, transpose)

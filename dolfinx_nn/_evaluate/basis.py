@@ -112,10 +112,15 @@ class Basis:
         shape = (*space.value_shape, 2)
         return Basis(self.domain, replace(space, value_shape=shape, components=components))
 
-    def cell_dofs(self, cells: Tensor) -> Tensor:
-        """``(n, DOFs per cell)`` int64: those of all blocks, for cells on the CPU."""
-        tables = [torch.from_numpy(block.dofmap).flatten(1) for block in self.space.blocks]
-        return torch.cat([table.index_select(0, cells) for table in tables], 1).long()
+    def cell_dofs(self, cells: Ints | slice) -> Ints:
+        """``(n, DOFs per cell)`` int64: those of all blocks."""
+        tables = [block.dofmap[cells] for block in self.space.blocks]
+        flat = [table.reshape(len(table), math.prod(table.shape[1:])) for table in tables]
+        return np.concatenate(flat, axis=1, dtype=np.int64)
+
+    def owned(self, c: Tensor) -> Tensor:
+        """Coefficients for cells that have no ghost DOFs."""
+        return c
 
     def look_up(self, entries: Entries, rows: Tensor, dofs: Tensor) -> Tensor:
         """``entries(rows, dofs)``, asked of the ranks that own the DOFs. Collective on a shard."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate.autograd import derivatives, direct
-from dolfinx_nn._evaluate.basis import Basis, Entries
+from dolfinx_nn._evaluate.basis import Basis
 from dolfinx_nn._evaluate.kernels.cpu import for_reuse
 from dolfinx_nn._evaluate.kernels.plan import Plan
 from dolfinx_nn._evaluate.matrix import check_size, compress
@@ -37,7 +37,7 @@ class Points:
         x: ``(n, gdim)`` float64, a differentiable function of the caller's points.
         shape: The caller's shape, without the last axis.
         outside: What those outside the mesh get.
-        can_pick: Whether :meth:`picked` may be called.
+        can_pick: Whether a field may be evaluated on some of them alone, without :meth:`field`.
     """
 
     can_pick = True
@@ -85,30 +85,19 @@ class Points:
             ``(*batch, n, *value_shape, gdim, ...)``, in the dtype of ``c``. A point without a cell
             gets NaN. If it is to be filled later it gets 1, so that no NaN reaches a gradient.
         """
-        return self._with_ones(self._field(basis, c, order, blend), basis, order)
+        return self.with_ones(self._field(basis, c, order, blend), basis, order)
 
-    def picked(self, basis: Basis, entries: Entries, order: int, blend: Blend) -> Tensor:
-        """:meth:`field` with a blend, for a table of which only the needed entries are made."""
+    def blended(self, answer: Callable[[Points, Blend], Tensor], blend: Blend) -> Tensor:
+        """:meth:`on_owners`, for an answer that takes the points' part of a blend."""
 
-        def answer(part: Points, rows: Tensor, *shares: Tensor) -> Tensor:
-            found = ~part.lost
-            dofs = basis.cell_dofs(part.cells[found])[:, None]
-            pairs = torch.broadcast_tensors(rows[found, :, None].long(), dofs)
-            c = basis.look_up(entries, *(table.flatten() for table in pairs))
-            # A point without a cell reads the next one's two rows, or two of zeros.
-            c = torch.nn.functional.pad(c, (0, 2 * dofs.shape[2])).reshape(-1, dofs.shape[2])
-            own = 2 * (found.cumsum(0) - found.long())[:, None] + torch.arange(2)
-            mix = Blend(own.int(), shares[0] if shares else None, len(c))
-            return part.field(basis.cellwise, c, order, mix)
+        def with_blend(part: Points, rows: Tensor, *shares: Tensor) -> Tensor:
+            return answer(part, blend._replace(rows=rows, shares=shares[0] if shares else None))
 
-        return self._with_ones(self._blended(answer, blend), basis, order)
-
-    def _blended(self, answer: Callable[..., Tensor], blend: Blend) -> Tensor:
-        """:meth:`on_owners`, with the rows of a blend and, if it has any, its shares."""
         data = [tensor for tensor in (blend.rows, blend.shares) if tensor is not None]
-        return self.on_owners(answer, 0, math.nan if self.outside.fill is None else 1.0, *data)
+        return self.on_owners(with_blend, 0, math.nan if self.outside.fill is None else 1.0, *data)
 
-    def _with_ones(self, y: Tensor, basis: Basis, order: int) -> Tensor:
+    def with_ones(self, y: Tensor, basis: Basis, order: int) -> Tensor:
+        """A field's results, with 1 for the points that are to be filled later."""
         if self._filled is None:
             return y
         after = len(basis.space.value_shape) + order
@@ -197,6 +186,7 @@ class Points:
             # The kernels then write the result as it is stored, which saves a pass over it.
             if (real := basis.real_parts) is not None:
                 c = torch.view_as_real(c.resolve_conj()).flatten(-2)
+                blend = blend and blend._replace(width=2 * blend.width)
                 return torch.view_as_complex(self._field(real, c, 0, blend).contiguous())
         c = c if blend is None else c.flatten()
         space, batch, dtype, (n, gdim) = basis.space, c.shape[:-1], c.dtype, self.x.shape

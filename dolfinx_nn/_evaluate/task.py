@@ -20,11 +20,18 @@ class Blend(NamedTuple):
         shares: ``(n,)`` float64: the weight of the second; the first has the rest. No derivative
             reaches them. None stands for the second row minus the first.
         nrows: The number of rows. The evaluation takes the table as one long vector.
+        width: The length of a row.
     """
 
     rows: Tensor
     shares: Tensor | None
     nrows: int
+    width: int
+
+    def select(self, points: Tensor) -> Blend:
+        """That of some of the points."""
+        shares = None if self.shares is None else self.shares[points]
+        return self._replace(rows=self.rows[points], shares=shares)
 
     def weighted(self, first: Tensor, second: Tensor, axes: int) -> tuple[Tensor, Tensor]:
         """Both times their weights. They have so many axes after that of the points."""
@@ -54,7 +61,7 @@ class Task(NamedTuple):
     @property
     def ndofs(self) -> int:
         """The length of a vector of coefficients."""
-        return self.basis.space.ndofs * (1 if self.blend is None else self.blend.nrows)
+        return self.basis.space.ndofs if self.blend is None else self.blend.nrows * self.blend.width
 
     def next_order(self) -> Task:
         """The task for the derivatives of these results."""
@@ -64,7 +71,7 @@ class Task(NamedTuple):
         """``(..., n, ncopies, k)``: each point's entries of ``(..., ndofs)`` coefficients."""
         if self.blend is None:
             return c[..., dofs]
-        starts = (self.blend.rows.long() * self.basis.space.ndofs)[:, None, None].unbind(3)
+        starts = (self.blend.rows.long() * self.blend.width)[:, None, None].unbind(3)
         first, second = (c[..., dofs + start].double() for start in starts)
         return torch.add(*self.blend.weighted(first, second, 2))
 
@@ -72,6 +79,6 @@ class Task(NamedTuple):
         """The transpose of :meth:`read`: where to add what, for ``(..., n, k)`` terms."""
         if self.blend is None:
             return dofs, terms
-        starts = (self.blend.rows.long() * self.basis.space.ndofs)[:, None].unbind(2)
+        starts = (self.blend.rows.long() * self.blend.width)[:, None].unbind(2)
         places = torch.cat([dofs + start for start in starts], -1)
         return places, torch.cat(self.blend.weighted(terms, terms, 1), -1)

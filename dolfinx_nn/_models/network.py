@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ from dolfinx_nn._models.dirichlet import Dirichlet
 from dolfinx_nn._models.fingerprint import Fingerprint
 from dolfinx_nn._models.model import Model
 from dolfinx_nn._models.probe import Probe
-from dolfinx_nn._space import Space
+from dolfinx_nn._space import Mask, Space
 from dolfinx_nn._torch import is_eager
 
 
@@ -34,6 +35,7 @@ class Network(Model):
     """
 
     coefficients: nn.Parameter
+    _indirect: Mask | None
 
     def __init__(
         self,
@@ -105,7 +107,7 @@ class Network(Model):
         Raises:
             ValueError: If the last axis is not ``ndofs`` long.
         """
-        c = own = self._own()
+        c = own = self.stored()
         if coefficients is not None:
             c = as_tensor(coefficients).to(own.device)
             c = c if c.is_floating_point() or c.is_complex() else c.to(own.dtype)
@@ -117,22 +119,33 @@ class Network(Model):
 
     def rows(self, used: slice) -> Tensor:
         """Some rows of :meth:`effective`, without a pass over the others."""
-        c = self._own()[used]
+        c = self.stored()[used]
         return c if self.dirichlet is None else self.dirichlet.impose(c, used)
 
     def entries(self, used: slice, rows: Tensor, dofs: Tensor) -> Tensor:
         """A vector of single entries of :meth:`rows`, without a pass over those."""
-        c = self._own()[used].flatten().index_select(0, rows * self.basis.size + dofs)
+        c = self.stored()[used].flatten().index_select(0, rows * self.basis.size + dofs)
         held = self.dirichlet
         return c if held is None else held.impose_on_entries(c, rows + used.start, dofs)
 
-    def _own(self) -> Tensor:
+    def indirect_cells(self) -> Mask:
+        """Which cells have a fixed or ghost DOF. A last entry is for points without a cell."""
+        if self._indirect is None:
+            indirect = np.ones(self.space.ndofs, bool)
+            indirect[: self.basis.size] = False if self.dirichlet is None else self.dirichlet.mask
+            cells = indirect[self.basis.cell_dofs(slice(None))].any(axis=1)
+            # The kernels read the first cell's DOFs for those, and no ghost is in the parameter.
+            self._indirect = np.append(cells, self.is_shard or cells.all())
+        return self._indirect
+
+    def stored(self) -> Tensor:
+        """The parameter, whatever it holds at fixed DOFs."""
         self._fingerprint.check(self, "mesh, elements or Dirichlet values")
         return self.parameter("coefficients")
 
     def __getitem__(self, index: int) -> Network:
         """A copy of one Function of a list, on the same mesh."""
-        c = self._own()
+        c = self.stored()
         if c.ndim < 2:
             raise TypeError("This network holds one Function, and no list of them.")
         other, values = copy.deepcopy(self, {id(c): None}), c[index].detach().clone()
@@ -187,6 +200,7 @@ class Network(Model):
         self._fingerprint = Fingerprint(
             self, self.device, repr(self.basis.signature).encode(), held
         )
+        self._indirect = None
         self._parameter = [self.parameter("coefficients")]
 
     def write_state(self, state: dict[str, Tensor], prefix: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
@@ -16,6 +15,7 @@ from dolfinx_nn._models.expression import Expression
 from dolfinx_nn._models.fingerprint import Fingerprint
 from dolfinx_nn._models.growth import Spare
 from dolfinx_nn._models.network import Network
+from dolfinx_nn._models.picking import blended
 from dolfinx_nn._models.times import Intervals, Times, as_times, broadcast, fill
 from dolfinx_nn._optional import needs_dolfinx
 from dolfinx_nn._torch import is_eager, is_plain
@@ -144,7 +144,7 @@ class Series(Composite, Generic[Step]):
             rows = rows - first if first else rows
             if rows.ndim < 2 or (shares is not None and shares.ndim < 1):
                 rows, shares = rows.expand(n, 2), None if shares is None else shares.expand(n)
-            return self._read(points, order, used, Blend(rows, shares, count))
+            return self._read(points, order, used, Blend(rows, shares, count, 0))
 
         def alone(steps: Tensor) -> Tensor:
             return read(torch.stack([steps, steps], -1), torch.zeros_like(found.shares))
@@ -179,9 +179,9 @@ class Series(Composite, Generic[Step]):
         """Some steps along a leading axis, or a blend of them, with its first rows' Constants."""
 
         def read(net: Network, points: Points, order: int) -> Tensor:
-            if blend is not None and _has_few_points(net, points, blend):
-                return points.picked(net.basis, partial(net.entries, used), order, blend)
-            return points.field(net.basis, net.rows(used), order, blend)
+            if blend is None:
+                return points.field(net.basis, net.rows(used), order)
+            return blended(net, used, points, order, blend._replace(width=net.basis.size))
 
         if isinstance(self.steps, Network):
             return read(self.steps, points, order)
@@ -215,12 +215,3 @@ class Series(Composite, Generic[Step]):
     def extra_repr(self) -> str:
         """Describe the times."""
         return f"{len(self)} steps from t={self.timeline.first:g} to {self.timeline.last:g}"
-
-
-def _has_few_points(net: Network, points: Points, blend: Blend) -> bool:
-    """Whether it pays to pick the points' entries, where ghosts or fixed values need a copy."""
-    if (net.dirichlet is None and not net.is_shard) or not (points.can_pick and is_plain(points.x)):
-        return False
-    n, size = net.domain.agree("counting points", len(points.x), net.basis.size)
-    width = sum(block.dofmap.shape[1] * block.dofmap.shape[2] for block in net.space.blocks)
-    return 8 * n * width + 50_000 < blend.nrows * size

@@ -20,6 +20,7 @@ from dolfinx_nn._inputs import TensorLike, as_points, as_tensor
 from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import agree, any_rank, raise_together, shared_duplicate
 from dolfinx_nn._mpi.exchange import NOT_PLAIN, Halo
+from dolfinx_nn._mpi.linear import counted_once
 from dolfinx_nn._mpi.partition import Numbering
 from dolfinx_nn._mpi.points import ShardPoints
 from dolfinx_nn._mpi.routing import Router
@@ -137,6 +138,10 @@ class ShardBasis(Basis):
     def with_ghosts(self, c: Tensor) -> Tensor:
         """Append the ghost DOFs to the owned ones. Collective."""
         return self.halo.complete(c)
+
+    def owned(self, c: Tensor) -> Tensor:
+        """Coefficients for cells that have no ghost DOFs."""
+        return counted_once(self.domain.comm, c)
 
     def look_up(self, entries: Entries, rows: Tensor, dofs: Tensor) -> Tensor:
         """``entries(rows, dofs)``, asked of the ranks that own the DOFs. Collective."""

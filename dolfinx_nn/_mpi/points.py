@@ -163,9 +163,5 @@ class ShardPoints(Points):
         missing = math.nan if self.outside.fill is None else 1.0
         if blend is None:
             return self.on_owners(lambda part: part.field(basis, local, order), c.ndim - 1, missing)
-
-        def answer(part: Points, rows: Tensor, *shares: Tensor) -> Tensor:
-            mix = Blend(rows, shares[0] if shares else None, len(local))
-            return part.field(basis, local, order, mix)
-
-        return self._blended(answer, blend)
+        blend = blend._replace(width=basis.space.ndofs)
+        return self.blended(lambda part, own: part.field(basis, local, order, own), blend)

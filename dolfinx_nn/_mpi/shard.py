@@ -70,8 +70,9 @@ class Shard(Network):
             mark_as_spread(coefficients, self.basis.ranks)
         return super().effective(coefficients)
 
-    def _own(self) -> Tensor:
-        mark_as_spread(c := super()._own(), self.basis.ranks)
+    def stored(self) -> Tensor:
+        """The parameter, whatever it holds at fixed DOFs."""
+        mark_as_spread(c := super().stored(), self.basis.ranks)
         return c
 
     @torch.no_grad()

@@ -8,6 +8,7 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
+from dolfinx_nn._models import picking
 from support import meshes, problems
 from support.fields import distance
 from support.series import TIMES, tagged
@@ -98,22 +99,23 @@ def test_moved_shards(n):
 
 
 @pytest.mark.parametrize("n", [1, 6])
-def test_few_points_among_many_steps(n):
+def test_few_points_among_many_steps(n, monkeypatch):
+    monkeypatch.setattr(picking, "OVERHEAD", -np.inf)
     models = []
     for comm in (COMM, MPI.COMM_SELF):
         V = fem.functionspace(meshes.box(comm, "triangle", n), ("P", 3, (2,)))
         us = [fem.Function(V) for _ in range(7)]
         for k, u in enumerate(us):
             u.interpolate(lambda x, k=k: np.sin(2 * x[:2] + k * x[1]) + (np.nan if k == 5 else 0))
-        us, bcs = us * 400, [problems.dirichlet(V, [0.0, 0.0], lambda x: x[0] < 1e-9)]
+        us, bcs = us * 4, [problems.dirichlet(V, [0.0, 0.0], lambda x: x[0] < 1e-9)]
         named = {"u": us, "flux": [u[0] * u for u in us]}
         models.append(
-            dnn.to_torch(named, times=range(2800), bcs=bcs, outside=3.0, gather=comm is not COMM)
+            dnn.to_torch(named, times=range(28), bcs=bcs, outside=3.0, gather=comm is not COMM)
         )
     x, t = own_points()
     # The steps before and after these are not finite.
-    t = 7 * (130 * t.detach() + 131).round() + (5 * x[:, 1].detach() - 1).round(decimals=1)
-    t[:4] = t.new_tensor([4, 6, 2799, 0])[: len(t)]
+    t = 7 * (t.detach() + 2).floor().clamp(1, 3) + (5 * x[:, 1].detach() - 1).round(decimals=1)
+    t[:4] = t.new_tensor([4, 6, 27, 0])[: len(t)]
     results = []
     for model in models:
         y = model(x, t)

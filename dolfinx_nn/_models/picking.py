@@ -1,0 +1,80 @@
+"""Blend the steps of a network that has fixed values or ghosts, without copying those steps.
+
+Most cells have neither, and read the parameter as it is. For the points in the others, just the
+entries that they need are picked from it, from the fixed values, or from their owners.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dolfinx_nn._evaluate.basis import Basis, Entries
+from dolfinx_nn._evaluate.outside import NAN
+from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._evaluate.task import Blend
+from dolfinx_nn._models.network import Network
+from dolfinx_nn._search.index import INSIDE, Located
+from dolfinx_nn._torch import is_plain
+
+OVERHEAD = 50_000
+"""The fixed cost of picking, as a number of entries that could be copied instead."""
+
+
+def blended(net: Network, used: slice, points: Points, order: int, blend: Blend) -> Tensor:
+    """A blend of some rows of a network's coefficients, by the cheaper way. Collective."""
+    if not _pays(net, points, blend):
+        return points.field(net.basis, net.rows(used), order, blend)
+    basis, indirect, entries = net.basis, net.indirect_cells(), partial(net.entries, used)
+    table = basis.owned(net.stored()[used])
+
+    def answer(part: Points, blend: Blend) -> Tensor:
+        located = Located._make(map(np.asarray, part.result.located))
+        chosen = np.flatnonzero(indirect.take(located.cells))
+        rows = torch.from_numpy(chosen)
+        if not (len(chosen) or net.is_shard):
+            return part.field(basis, table, order, blend)
+        few = _with(part, part.x[rows], located.select(chosen))
+        picked = _picked(basis, entries, few, order, blend.select(rows))
+        if indirect.all():
+            # All ranks must have the same backward pass.
+            return picked + table[:0].sum()
+        # An ordinary cell stands in for the others, whose results are then replaced.
+        cells, states = located.cells.copy(), located.states.copy()
+        cells[chosen], states[chosen] = indirect.argmin(), INSIDE
+        x = part.x.index_copy(0, rows, few.x.detach()) if part.x.requires_grad else part.x
+        y = _with(part, x, Located(cells, located.X, states)).field(basis, table, order, blend)
+        return y.index_copy(0, rows, picked)
+
+    return points.with_ones(points.blended(answer, blend), basis, order)
+
+
+def _pays(net: Network, points: Points, blend: Blend) -> bool:
+    if (net.dirichlet is None and not net.is_shard) or not (points.can_pick and is_plain(points.x)):
+        return False
+    each = sum(block.dofmap.shape[1] * block.dofmap.shape[2] for block in net.space.blocks)
+    picked = len(points.x) * each * net.indirect_cells().mean()
+    picked, size = net.domain.agree("counting points", picked, net.basis.size)
+    return 16 * picked + OVERHEAD < blend.nrows * size
+
+
+def _with(points: Points, x: Tensor, located: Located) -> Points:
+    return Points(points.domain, x, x.shape[:1], points.result._replace(located=located), NAN)
+
+
+def _picked(basis: Basis, entries: Entries, points: Points, order: int, blend: Blend) -> Tensor:
+    """Evaluate from a table that has two rows of one cell's DOFs for each point."""
+    cells = np.asarray(points.result.located.cells)
+    found = cells >= 0
+    dofs = basis.cell_dofs(cells[found])
+    count, rows = dofs.shape[1], blend.rows.numpy()[found].astype(np.int64)
+    places = rows.repeat(count), dofs.repeat(2, axis=0).ravel()
+    c = basis.look_up(entries, *map(torch.from_numpy, places))
+    # A point without a cell reads the next one's two rows, or two of zeros.
+    c = torch.nn.functional.pad(c, (0, 2 * count))
+    own = (2 * (found.cumsum() - found)[:, None] + [0, 1]).astype(np.int32)
+    mix = Blend(torch.from_numpy(own), blend.shares, len(c) // count, count)
+    return points.field(basis.cellwise, c, order, mix)
