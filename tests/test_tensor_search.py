@@ -18,7 +18,7 @@ from dolfinx_nn._search.tensor import build_tensor_index, locate, tree, walk
 from dolfinx_nn._symbolic.tabulate import blend
 from support import fields, meshes, oracle
 from support.fields import distance
-from test_search_hard import THIN, WILD, one_cell, ring, roll, wild_cell
+from test_search_hard import THIN, WILD, coordinates, one_cell, ring, roll, wild_cell
 
 COMM, EPS = MPI.COMM_SELF, 2.0**-52
 OPTIONS = {
@@ -70,6 +70,30 @@ def test_the_owners_are_those_of_the_kernels(cell, kind):
     x = np.random.default_rng(0).uniform(-0.5, 1.8, (100, x.shape[1]))
     for reach in (0.0, 0.2, np.inf):
         assert np.array_equal(search(x, reach)[0], search.by_kernels(x, reach))
+
+
+@pytest.mark.parametrize(
+    "cell, order", [("triangle", 2), ("tetrahedron", 1), ("tetrahedron", 2), ("pyramid", 1)]
+)
+def test_near_misses_of_needles_in_both_searches(cell, order):
+    """A point that was moved off the boundary is no farther from it than that."""
+    rng, gdim = np.random.default_rng(0), 2 + (cell != "triangle")
+    for _ in range(6):
+        first, second = np.linalg.qr(rng.normal(size=(2, gdim, gdim)))[0]
+        A = first * [1, 0.008, 0.005][:gdim] @ second
+        msh = meshes.box(
+            COMM, cell, 2, jitter=0.1, order=order, warp=lambda x, A=A: fields.bend(x) @ A
+        )
+        net, seeded = coordinates(msh, outside="nearest"), torch.Generator().manual_seed(0)
+        feet = net.sample(600, boundary=True, per_cell=True, generator=seeded)[0].numpy()
+        x = feet + 1e-6 * rng.normal(size=feet.shape)
+        # Among bent needles, the tensor search takes milliseconds for a point.
+        count = 600 if net.domain.kind.affine or gdim == 2 else 30
+        for found in (net(x).numpy(force=True), Search(msh)(x[:count], np.inf)[1]):
+            distances = (
+                np.linalg.norm(y - x[: len(y)], axis=1) for y in (found, feet[: len(found)])
+            )
+            assert (np.subtract(*distances) < 1e-12).all()
 
 
 @pytest.mark.parametrize("name", THIN)

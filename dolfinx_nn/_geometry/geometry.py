@@ -45,7 +45,7 @@ class Geometry:
         self.bend, self.bulge, self.spacing = np.empty(0), np.empty((0, 0)), np.empty(0)
         if not self.kind.affine:
             self.bend = bend
-            self.bulge, self.spacing = measure_bent_cells(mesh, self.points, bend)
+            self.bulge, self.spacing = measure_bent_cells(mesh, self.points, tables)
 
     @cached_property
     def maps(self) -> Floats:

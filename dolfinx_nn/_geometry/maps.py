@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
 
+from dolfinx_nn._geometry.approximation import Approximation
 from dolfinx_nn._reference.cells import CELLS
 from dolfinx_nn._space import Floats, Ints, Mask, Mesh
 from dolfinx_nn._symbolic.cell_map import determinant
@@ -14,8 +16,7 @@ from dolfinx_nn._symbolic.tabulate import modes, tabulate
 _CHUNK = 1 << 13
 _VANISHING = 1e-6
 """A Jacobian determinant below this share of the cell's largest counts as zero."""
-_STEEP = 0.5
-"""The sine of the angle from which a node rises steeply."""
+_STEEP = np.radians(30)
 
 
 def _gather(mesh: Mesh, cells: Ints | slice) -> Floats:
@@ -35,7 +36,7 @@ def build_maps(mesh: Mesh, origins: Floats) -> Floats:
     return maps
 
 
-def measure_bent_cells(mesh: Mesh, points: Floats, bend: Floats) -> tuple[Floats, Floats]:
+def measure_bent_cells(mesh: Mesh, points: Floats, frames: Approximation) -> tuple[Floats, Floats]:
     """The tables ``bulge`` and ``spacing`` of a :class:`Geometry`.
 
     Raises:
@@ -44,7 +45,12 @@ def measure_bent_cells(mesh: Mesh, points: Floats, bend: Floats) -> tuple[Floats
     tdim, degree = points.shape[1], mesh.element.degree
     slopes = np.array([tabulate(mesh.cell, mesh.element, points, axis) for axis in range(tdim)])
     # A small bend keeps the Jacobian close to that of the approximation, but not off a surface.
-    change = tdim * np.abs(slopes).sum(axis=2).max() * bend
+    change = tdim * np.abs(slopes).sum(axis=2).max() * frames.bend
+    if solid := tdim == mesh.gdim > 1:
+        # In a thin cell, it can still turn the short edges by any angle.
+        K = frames.inverse_jacobians.T.reshape(tdim, tdim, -1)
+        K = K / np.sqrt(np.square(K).sum(axis=(0, 1)) / tdim)
+        change /= np.minimum(4.0 * np.abs(determinant(list(map(list, K)))), 1.0)
     doubtful, spacing = np.flatnonzero((change > 0.3) | (tdim < mesh.gdim)), np.zeros(mesh.ncells)
     for start in range(0, len(doubtful), _CHUNK):
         cells = doubtful[start : start + _CHUNK]
@@ -57,11 +63,32 @@ def measure_bent_cells(mesh: Mesh, points: Floats, bend: Floats) -> tuple[Floats
         mean = edges.mean(axis=2, keepdims=True)
         turned = np.square(edges - mean).sum(axis=1) > 0.25 * np.square(mean).sum(axis=1)
         strong = turned.any(axis=(0, 1)) | (measures.min(axis=0) < 0.2)
-        if tdim == mesh.gdim > 1:
+        if solid:
             strong[strong] = _is_hollow(mesh.cell, points, x[..., strong], edges[..., strong])
+            strong |= _has_turning_facet(mesh.cell, points, edges)
         lengths = np.sqrt(np.square(edges).sum(axis=1).max(axis=1))
         spacing[cells] = strong * size * lengths.sum(axis=0) / degree
     return _bulge(mesh, points) if degree > 1 else np.empty((0, 0)), spacing
+
+
+def _facet_normals(name: str, points: Floats, edges: Floats) -> Iterator[tuple[Ints, Floats]]:
+    """Each facet's nodes, and ``(gdim, nodes, cells)`` inward unit normals there."""
+    for plane in CELLS[name].planes:
+        nodes = np.flatnonzero(np.abs(plane[0] + points @ plane[1:]) < 1e-9)
+        along = np.tensordot(np.linalg.svd(plane[None, 1:])[2][1:], edges[:, :, nodes], 1)
+        normals = minors(along)[::-1] * np.array([1.0, -1.0, 1.0])[: len(edges), None, None]
+        inward = (normals * np.tensordot(plane[1:], edges[:, :, nodes], 1)).sum(axis=0)
+        yield nodes, normals * np.sign(inward) / (np.linalg.norm(normals, axis=0) + 1e-300)
+
+
+def _has_turning_facet(name: str, points: Floats, edges: Floats) -> Mask:
+    """Whether a facet turns so far that the distance to a nearby point may have two minima."""
+    turning = np.zeros(edges.shape[3], bool)
+    for _, normals in _facet_normals(name, points, edges):
+        mean = normals.mean(axis=1, keepdims=True)
+        cosines = (normals * mean).sum(axis=0) / (np.linalg.norm(mean, axis=0) + 1e-300)
+        turning |= cosines.min(axis=0) < np.cos(_STEEP)
+    return turning
 
 
 def _is_hollow(name: str, points: Floats, x: Floats, edges: Floats) -> Mask:
@@ -69,15 +96,13 @@ def _is_hollow(name: str, points: Floats, x: Floats, edges: Floats) -> Mask:
 
     In any other cell, the distance to a point inside has no false minimum.
     """
-    hollow = np.zeros(x.shape[2], bool)
-    for plane in CELLS[name].planes:
-        for node in np.flatnonzero(np.abs(plane[0] + points @ plane[1:]) < 1e-9):
-            J = edges[:, :, node].transpose(2, 0, 1)
-            skewed = ~(np.abs(np.linalg.det(J)) > 0.2 * np.linalg.norm(J, axis=2).prod(axis=1))
-            J = np.where(skewed[:, None, None], np.eye(len(edges)), J)
-            inward, others = np.linalg.solve(J, plane[1:]).T, x - x[node]
-            lengths = np.linalg.norm(others, axis=1) * np.linalg.norm(inward, axis=0)
-            hollow |= skewed | ((others * inward).sum(axis=1) < -_STEEP * lengths).any(axis=0)
+    lengths = np.linalg.norm(edges, axis=1).prod(axis=0)
+    hollow = ~(np.abs(minors(edges)[0]) > 0.2 * lengths).all(axis=0)
+    for nodes, normals in _facet_normals(name, points, edges):
+        for node, inward in zip(nodes, normals.swapaxes(0, 1)):
+            others = x - x[node]
+            lowest = -np.sin(_STEEP) * np.linalg.norm(others, axis=1)
+            hollow |= ((others * inward).sum(axis=1) < lowest).any(axis=0)
     return hollow
 
 

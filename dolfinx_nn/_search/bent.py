@@ -8,11 +8,12 @@ from dolfinx_nn._jit import vectors as v
 from dolfinx_nn._jit.compile import device, inline
 from dolfinx_nn._jit.vectors import EPS, Vector
 from dolfinx_nn._search.cells import Cells, Maps
-from dolfinx_nn._search.closest import Closest
+from dolfinx_nn._search.closest import Closest, closest_affine
 from dolfinx_nn._search.descent import descend, linearise, load_target
+from dolfinx_nn._search.frames import in_frame
 from dolfinx_nn._search.newton import ITERATIONS, next_iterate, tangents, target_offset
 from dolfinx_nn._search.ownership import CLEAR, below_apex, margin, worst_facet
-from dolfinx_nn._search.shapes import bulge_of, node_of
+from dolfinx_nn._search.shapes import THIN, bulge_of, node_of
 from dolfinx_nn._space import Floats
 
 _RETRIES = 4000
@@ -35,6 +36,21 @@ def _is_on_face(cells: Cells, face: int, X: Vector) -> bool:
     return on_face
 
 
+@inline
+def _by_inversion(cells: Cells, maps: Maps, values: Floats, face: int, X: Vector) -> Vector:
+    """The point of a face next to where plain Newton steps lead, in or beyond the cell; or NaN."""
+    frames = cells.frames
+    for _ in range(ITERATIONS):
+        linearise(maps, values, X, frames.tdim)
+        goal, converged = next_iterate(frames, maps.program, values)
+        if converged:
+            start = Closest(X, face, target_offset(frames, maps.program, values))
+            edges = tangents(frames, maps.program, values)
+            return below_apex(frames, closest_affine(frames, cells.faces, edges, start).X)
+        X = below_apex(frames, goal)
+    return v.scaled(X, np.nan)
+
+
 @device
 def closest_bent(
     cells: Cells, maps: Maps, values: Floats, cell: int, face: int, X: Vector, x: Vector
@@ -44,7 +60,7 @@ def closest_bent(
     The search starts at ``X``, and again at each of the face's nodes that is closer than the
     result. In a strongly bent cell, that goes for all nodes that are at most ``spacing`` farther.
     On a face that may have several dips, it goes for those in front of the result's tangent plane,
-    and the face is sampled between its nodes too.
+    and the face is sampled between its nodes too. In thin cells, the map is also inverted.
     """
     frames, count, spacing = cells.frames, len(maps.points), maps.spacing[cell]
     load_target(cells, maps, values, cell, x)
@@ -58,28 +74,31 @@ def closest_bent(
             nearest = node if closer else nearest
         X = _near_node(cells, maps, face, nearest)
     best, distance = Closest(X, -1, v.scaled(v.ONES, np.inf)), np.inf
-    wavy = spacing > 0.0 or v.largest(bulge_of(cells.shapes, cell)) > 0.05 / scale
-    wavy &= dimension < frames.gdim
+    curved = dimension < frames.gdim
+    wavy = curved and (spacing > 0.0 or v.largest(bulge_of(cells.shapes, cell)) > 0.05 / scale)
     samples = (
         (wavy and maps.degree > 2) * 4 * maps.degree * (4 * maps.degree if dimension == 2 else 1)
     )
-    for start in range(-1, count + max(samples, _RETRIES * (spacing > 0.0))):
+    for start in range(-1, count + 1 + max(samples, _RETRIES * (spacing > 0.0))):
         if distance < 8.0 * EPS:
             break
-        if start >= count and dimension == frames.gdim:
-            # Close to a sharp edge of a thin cell, all descents may stop short. Plain steps do not.
-            X = best.X
-            for _ in range(ITERATIONS if start == count else 0):
-                linearise(maps, values, X, frames.tdim)
-                X = below_apex(frames, next_iterate(frames, maps.program, values)[0])
-            if start > count or not worst_facet(frames, X)[0] > -CLEAR:
+        if start == count:
+            # In a thin cell, distances mislead and all descents may stop short.
+            slopes = v.combine(v.ONES, v.absolute(in_frame(frames, cell, x)[1]))
+            doubtful = spacing > 0.0 or (curved and v.largest(slopes) > THIN * scale)
+            if not (doubtful and frames.tdim == frames.gdim and distance < 0.25):
+                continue
+            X = _by_inversion(cells, maps, values, face, best.X)
+            if not worst_facet(frames, X)[0] > -CLEAR:
+                continue
+        elif start > count:
+            if not curved:
                 break
-        elif start >= count:
             # A surface may pass close by itself, so a near miss can be a hit on another sheet.
             # The nearer it is, the narrower a crease may be, and the more starts it takes.
             miss = 0.05 if start < _RETRIES // 10 else 1e-3
             retry = spacing > 0.0 and frames.tdim < frames.gdim and 1e-13 < distance < miss
-            if not (retry or start < count + samples):
+            if not (retry or start <= count + samples):
                 break
             # These irrational steps fill the square evenly.
             place = 1.0, start * 0.7548776662 % 1.0, start * 0.5698402910 % 1.0

@@ -166,7 +166,8 @@ def _factorise(hessian: Matrix, slope: Vector, projector: Matrix) -> tuple[Matri
     distance need have no minimum, it gets a safe curvature. The rest is Cholesky's method, with any
     negative pivot turned positive.
     """
-    half, safe = (v.apply(hessian, row) for row in projector), v.total(map(v.largest, hessian))
+    half = (v.apply(hessian, row) for row in projector)
+    safe = 4.0 * v.total(map(v.largest, hessian))
     rows = [
         list(v.subtract(v.apply(projector, a), v.scaled(b, safe))) for a, b in zip(half, projector)
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from dolfinx_nn._jit.vectors import EPS
 from dolfinx_nn._search.tensor import vectors as v
-from dolfinx_nn._search.tensor.cells import within
+from dolfinx_nn._search.tensor.cells import margins
 from dolfinx_nn._search.tensor.tables import TensorIndex
 from dolfinx_nn._search.tensor.vectors import Matrix, Vector
 
@@ -51,7 +52,10 @@ def project(
     vertex, *spans = v.matrix(entries, len(X))
     rest = v.subtract(offset, v.combine(v.subtract(vertex, X), edges))
     here, rest = _onto_spans(edges, spans, dimension, vertex, rest)
-    hit, grazed = within(index, here, 4.0 * EPS), within(index, here, _GRAZING)
+    # On a sliver, rounding may take a projection far enough off its own facet to seem outside.
+    pairs = zip(margins(index, here), index.reference.holders.unbind(0))
+    least = reduce(torch.minimum, (torch.where(held, 0.0, margin) for margin, held in pairs))
+    hit, grazed = least >= -4.0 * EPS, least >= -_GRAZING
     if faces is not None:
         members = index.reference.members[faces].T
         hit, grazed = hit & members, grazed & members

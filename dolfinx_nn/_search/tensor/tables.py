@@ -67,6 +67,7 @@ class Reference(NamedTuple):
         planes: ``(1 + tdim, nfacets, 1)``. The cell is where ``(1, *X) @ planes >= 0``.
         faces: For each face onto which a point can be projected, along the second axis: its
             number, its dimension, a vertex, and edges that span it, padded with zeros.
+        holders: ``(nfacets, those faces, 1)``: whether the facet holds the face.
         members: For each face of any dimension: which of those faces lie in it.
         projectors: ``(nfaces, tdim * tdim)`` onto each face.
         starts: ``(nfaces * nodes per cell, tdim)`` the nodes, drawn a little towards each face's
@@ -76,6 +77,7 @@ class Reference(NamedTuple):
 
     planes: Tensor
     faces: Tensor
+    holders: Tensor
     members: Tensor
     projectors: Tensor
     starts: Tensor
@@ -236,6 +238,7 @@ def _reference(name: str, gdim: int, points: Floats) -> tuple[np.ndarray, ...]:
     return (
         cell.planes.T[:, :, None],
         np.transpose(faces)[:, :, None],
+        masks[-len(faces) :] >> np.arange(len(cell.planes))[:, None, None] & 1 > 0,
         masks & masks[-len(faces) :].T == masks,
         np.array([(np.linalg.pinv(edges) @ edges).ravel() for _, _, edges in cell.faces]),
         starts.reshape(-1, cell.tdim),
