@@ -50,7 +50,8 @@ def measure_bent_cells(mesh: Mesh, points: Floats, frames: Approximation) -> tup
         # In a thin cell, it can still turn the short edges by any angle.
         K = frames.inverse_jacobians.T.reshape(tdim, tdim, -1)
         K = K / np.sqrt(np.square(K).sum(axis=(0, 1)) / tdim)
-        change /= np.minimum(4.0 * np.abs(determinant(list(map(list, K)))), 1.0)
+        thickness = np.clip(4.0 * np.abs(determinant(list(map(list, K)))), 1e-12, 1.0)
+        change /= thickness
     doubtful, spacing = np.flatnonzero((change > 0.3) | (tdim < mesh.gdim)), np.zeros(mesh.ncells)
     for start in range(0, len(doubtful), _CHUNK):
         cells = doubtful[start : start + _CHUNK]
@@ -65,7 +66,8 @@ def measure_bent_cells(mesh: Mesh, points: Floats, frames: Approximation) -> tup
         strong = turned.any(axis=(0, 1)) | (measures.min(axis=0) < 0.2)
         if solid:
             strong[strong] = _is_hollow(mesh.cell, points, x[..., strong], edges[..., strong])
-            strong |= _has_turning_facet(mesh.cell, points, edges)
+            thin = thickness[cells] < 1.0
+            strong[thin] |= _has_turning_facet(mesh.cell, points, edges[..., thin])
         lengths = np.sqrt(np.square(edges).sum(axis=1).max(axis=1))
         spacing[cells] = strong * size * lengths.sum(axis=0) / degree
     return _bulge(mesh, points) if degree > 1 else np.empty((0, 0)), spacing
