@@ -132,13 +132,19 @@ class Series(Composite, Generic[Step]):
     def _between(self, points: Points, order: int, found: Intervals) -> Tensor:
         varies = found.shares.requires_grad or not (is_eager() or torch.compiler.is_exporting())
         flags = -found.first, found.last, varies, found.at_steps
-        negated, last, varying, at_steps = self.domain.agree("choosing steps", *flags)
+        negated, last, varying, at_steps, several, one_step = self.domain.agree(
+            "choosing steps", *flags, found.rows.ndim > 1, found.first == found.last
+        )
         first, n = int(min(-negated, last)), points.x.shape[0]
         used, count = slice(first, int(last) + 1), int(last) + 1 - first
         rows, shares, undefined = found.rows, found.shares, None
         if shares.requires_grad and points.result.lost and points.outside.fill is None:
             # The NaN of a point outside must not reach the gradient of a shared time.
             shares = torch.where(points.lost, shares.detach(), shares)
+        if not (several or at_steps) and count == 2 - one_step:
+            ends = self._read(points, order, used, None)
+            share = self._by_point(shares, order).to(ends.dtype)
+            return ends[0] if one_step else torch.lerp(ends[0], ends[1], share)
 
         def read(rows: Tensor, shares: Tensor | None) -> Tensor:
             rows = rows - first if first else rows
@@ -158,14 +164,13 @@ class Series(Composite, Generic[Step]):
                 single = undefined = single & ~finite[..., None].flatten(1).all(1)
             rows = torch.where(single[..., None], own[..., None], rows)
         if isinstance(self.steps, Expression):
-            ends = [alone(steps) for steps in rows.unbind(-1)]
-            y = torch.lerp(ends[0], ends[1], self._by_point(shares, order).to(ends[0].dtype))
+            early, late = (alone(steps) for steps in rows.unbind(-1))
+            y = torch.lerp(early, late, self._by_point(shares, order).to(early.dtype))
         else:
             y = read(rows, shares.detach())
             if varying:
-                y = y + self._by_point(shares - shares.detach(), order).to(y.dtype) * read(
-                    rows, None
-                )
+                slope = read(rows, None)
+                y = y + self._by_point(shares - shares.detach(), order).to(y.dtype) * slope
         if undefined is None:
             return y
         # This term is 0, and its derivative in time is NaN where there is none.

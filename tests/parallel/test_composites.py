@@ -124,6 +124,9 @@ def test_few_points_among_many_steps(n, monkeypatch):
         along = COMM.allreduce((by_c * c.nan_to_num()).sum().item())
         results.append(torch.cat([y["u"], y["flux"], by_x, torch.full_like(by_x, along)], 1))
     assert distance(*results) < 1e-9
+    for time in (4, 3.5, 4 - 0.5 * (COMM.rank % 2)):
+        slopes = [torch.autograd.grad(model(x, time)["flux"].sum(), x)[0] for model in models]
+        assert distance(*slopes) < 1e-9
 
 
 @pytest.mark.parametrize("cell", ["interval", "tetrahedron", "hexahedron"])
