@@ -186,9 +186,9 @@ class Points:
             # The kernels then write the result as it is stored, which saves a pass over it.
             if (real := basis.real_parts) is not None:
                 c = torch.view_as_real(c.resolve_conj()).flatten(-2)
-                blend = blend and blend._replace(width=2 * blend.width)
                 return torch.view_as_complex(self._field(real, c, 0, blend).contiguous())
-        c = c if blend is None else c.flatten()
+        if blend is not None:
+            c, blend = c.flatten(), blend._replace(width=c.shape[1])
         space, batch, dtype, (n, gdim) = basis.space, c.shape[:-1], c.dtype, self.x.shape
         reusable = order == 0 and self._tables is not None and blend is None
         task = Task(basis, self.result, order, self._tabulated(basis) if reusable else None, blend)

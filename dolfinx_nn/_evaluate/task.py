@@ -20,13 +20,13 @@ class Blend(NamedTuple):
         shares: ``(n,)`` float64: the weight of the second; the first has the rest. No derivative
             reaches them. None stands for the second row minus the first.
         nrows: The number of rows. The evaluation takes the table as one long vector.
-        width: The length of a row.
+        width: The length of a row. :meth:`Points.field` takes it from the table.
     """
 
     rows: Tensor
     shares: Tensor | None
     nrows: int
-    width: int
+    width: int = 0
 
     def select(self, points: Tensor) -> Blend:
         """That of some of the points."""

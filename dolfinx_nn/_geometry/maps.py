@@ -75,8 +75,8 @@ def measure_bent_cells(mesh: Mesh, points: Floats, frames: Approximation) -> tup
 
 def _facet_normals(name: str, points: Floats, edges: Floats) -> Iterator[tuple[Ints, Floats]]:
     """Each facet's nodes, and ``(gdim, nodes, cells)`` inward unit normals there."""
-    for plane in CELLS[name].planes:
-        nodes = np.flatnonzero(np.abs(plane[0] + points @ plane[1:]) < 1e-9)
+    cell = CELLS[name]
+    for plane, nodes in zip(cell.planes, map(np.flatnonzero, cell.on_facets(points))):
         along = np.tensordot(np.linalg.svd(plane[None, 1:])[2][1:], edges[:, :, nodes], 1)
         normals = minors(along)[::-1] * np.array([1.0, -1.0, 1.0])[: len(edges), None, None]
         inward = (normals * np.tensordot(plane[1:], edges[:, :, nodes], 1)).sum(axis=0)

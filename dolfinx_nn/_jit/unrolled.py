@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from dolfinx_nn._jit.compile import callback, inline, intrinsic
+from dolfinx_nn._jit.compile import callback, device, inline, intrinsic
 from dolfinx_nn._jit.internals import (
     Context,
     Generator,
@@ -82,22 +82,22 @@ def unrolled(
 def execute(program: Program, code: int, table: Floats, start: int) -> None:
     """Compute a program's outputs in all lanes. The rows before ``start`` may be taken as done."""
     if code:
-        call(code, table)
+        _call(code, table)
     else:
         run(program, vectors(table), start, len(program.rows))
 
 
-@inline
+@device
 def execute_scalar(program: Program, code: int, values: Floats) -> None:
     """Likewise for one point, whose values are contiguous if there is code."""
     if code:
-        call(code, values)
+        _call(code, values)
     else:
         run(program, values, 0, len(program.rows))
 
 
 @intrinsic
-def call(_: object, code: types.Integer, table: types.Array) -> tuple[Any, Generator]:
+def _call(_: object, code: types.Integer, table: types.Array) -> tuple[Any, Generator]:
     """Run machine code on a table."""
 
     def generate(context: Context, builder: Builder, signature: Any, args: Values) -> Value:

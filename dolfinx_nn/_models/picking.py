@@ -74,7 +74,7 @@ def _picked(basis: Basis, entries: Entries, points: Points, order: int, blend: B
     places = rows.repeat(count), dofs.repeat(2, axis=0).ravel()
     c = basis.look_up(entries, *map(torch.from_numpy, places))
     # A point without a cell reads the next one's two rows, or two of zeros.
-    c = torch.nn.functional.pad(c, (0, 2 * count))
+    c = torch.nn.functional.pad(c, (0, 2 * count)).reshape(-1, count)
     own = (2 * (found.cumsum() - found)[:, None] + [0, 1]).astype(np.int32)
-    mix = Blend(torch.from_numpy(own), blend.shares, len(c) // count, count)
+    mix = Blend(torch.from_numpy(own), blend.shares, len(c))
     return points.field(basis.cellwise, c, order, mix)

@@ -150,7 +150,7 @@ class Series(Composite, Generic[Step]):
             rows = rows - first if first else rows
             if rows.ndim < 2 or (shares is not None and shares.ndim < 1):
                 rows, shares = rows.expand(n, 2), None if shares is None else shares.expand(n)
-            return self._read(points, order, used, Blend(rows, shares, count, 0))
+            return self._read(points, order, used, Blend(rows, shares, count))
 
         def alone(steps: Tensor) -> Tensor:
             return read(torch.stack([steps, steps], -1), torch.zeros_like(found.shares))
@@ -186,7 +186,7 @@ class Series(Composite, Generic[Step]):
         def read(net: Network, points: Points, order: int) -> Tensor:
             if blend is None:
                 return points.field(net.basis, net.rows(used), order)
-            return blended(net, used, points, order, blend._replace(width=net.basis.size))
+            return blended(net, used, points, order, blend)
 
         if isinstance(self.steps, Network):
             return read(self.steps, points, order)

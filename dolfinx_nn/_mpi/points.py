@@ -163,5 +163,4 @@ class ShardPoints(Points):
         missing = math.nan if self.outside.fill is None else 1.0
         if blend is None:
             return self.on_owners(lambda part: part.field(basis, local, order), c.ndim - 1, missing)
-        blend = blend._replace(width=basis.space.ndofs)
         return self.blended(lambda part, own: part.field(basis, local, order, own), blend)

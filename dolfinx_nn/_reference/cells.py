@@ -10,7 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from dolfinx_nn._reference import polynomials
-from dolfinx_nn._space import Floats, Ints
+from dolfinx_nn._space import Floats, Ints, Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +44,23 @@ class Cell:
         X = np.indices((count + 1,) * self.tdim).reshape(self.tdim, -1).T
         return X[(self.planes[:, 0] * count + X @ self.planes[:, 1:].T >= 0).all(axis=1)] / count
 
+    def on_facets(self, X: Floats) -> Mask:
+        """``(nfacets, npoints)``: which reference points lie in each facet's plane."""
+        return np.abs(self.planes[:, :1] + self.planes[:, 1:] @ X.T) < 1e-9
+
+    def holders(self, X: Floats) -> Ints:
+        """``(npoints,)``: a bit mask of the facets that hold each point."""
+        return (1 << np.arange(len(self.planes))) @ self.on_facets(X)
+
+    def on_faces(self, X: Floats) -> Mask:
+        """``(nfaces, npoints)``: which points of the cell lie on each of the :attr:`faces`."""
+        held = self.holders(X)
+        return np.array([held & mask == mask for mask, _, _ in self.faces])
+
     @cached_property
     def incidence(self) -> Ints:
         """``(nfacets, nvertices)``: 1 where the vertex lies in the facet."""
-        return (self.planes[:, :1] + self.planes[:, 1:] @ self.vertices.T == 0).astype(np.int64)
+        return self.on_facets(self.vertices).astype(np.int64)
 
     @cached_property
     def facets(self) -> list[list[int]]:

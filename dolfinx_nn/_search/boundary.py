@@ -59,7 +59,7 @@ def _reference_pieces(cell: Cell, whole: bool) -> tuple[Ints, Ints, Ints]:
             facets.append(facet)
             vertices.append(np.pad(own, (0, 4 - len(own)), "edge"))
     masks = [mask for mask, _, _ in cell.faces]
-    holders = (1 << np.arange(len(cell.planes))) @ cell.incidence
+    holders = cell.holders(cell.vertices)
     parts = [0, 1, 2], [0, 1], [0, 2], [1, 2], [0], [1], [2]
     faces = [
         [masks.index(np.bitwise_and.reduce(holders[own[p]])) for p in parts] for own in vertices

@@ -81,9 +81,8 @@ def reference_faces(name: str) -> Faces:
                 cutting = (masks[border] & ~mask) >> np.arange(len(cell.planes)) & 1
                 borders[face] |= cutting << border
     facets = np.array([masks.index(1 << facet) for facet in range(len(cell.planes))])
-    holders = (1 << np.arange(len(cell.planes))) @ cell.incidence
     vertices = np.pad(cell.vertices, ((0, 0), (0, 3 - cell.tdim)))
-    centres = np.array([vertices[holders & mask == mask].mean(axis=0) for mask in masks])
+    centres = np.array([vertices[own].mean(axis=0) for own in cell.on_faces(cell.vertices)])
     return Faces(dimensions, spans.reshape(-1, 12), borders, facets, centres, cell.axis_vertices)
 
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from dolfinx_nn._jit import vectors as v
-from dolfinx_nn._jit.compile import device, expanded, inline
+from dolfinx_nn._jit.compile import expanded, inline
 from dolfinx_nn._jit.unrolled import execute_scalar
 from dolfinx_nn._jit.vectors import EPS, Matrix, Vector
 from dolfinx_nn._search.cells import Cells, Maps
@@ -16,7 +16,6 @@ from dolfinx_nn._search.frames import origin
 from dolfinx_nn._search.newton import tangents, target_offset
 from dolfinx_nn._search.ownership import below_apex, worst_facet
 from dolfinx_nn._space import Floats
-from dolfinx_nn._symbolic.interpreter import Program
 
 _ITERATIONS = 60
 _DIFFERENCE = 2.0**-20
@@ -32,16 +31,11 @@ def load_target(cells: Cells, maps: Maps, values: Floats, cell: int, x: Vector) 
         values[1 + tdim + gdim + i] = row[i]
 
 
-@device
-def _run(program: Program, code: int, values: Floats) -> None:
-    execute_scalar(program, code, values)
-
-
 @inline
 def linearise(maps: Maps, values: Floats, X: Vector, tdim: int) -> None:
     """Run the Newton program at one reference point."""
     v.store(values, 1, tdim, X)
-    _run(maps.program, maps.code, values)
+    execute_scalar(maps.program, maps.code, values)
 
 
 @inline

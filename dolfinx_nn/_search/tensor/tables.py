@@ -15,7 +15,7 @@ from dolfinx_nn._search.frames import all_neighbours
 from dolfinx_nn._search.index import Index, build_index, locate
 from dolfinx_nn._search.tensor.boxes import build_levels
 from dolfinx_nn._search.tree import CHILD, START
-from dolfinx_nn._space import Floats, Ints, Mask
+from dolfinx_nn._space import Floats, Ints
 from dolfinx_nn._symbolic.programs import MeshKind
 from dolfinx_nn._symbolic.tabulate import blend
 from dolfinx_nn._torch import untraced
@@ -196,8 +196,7 @@ def _planes(index: Index) -> tuple[Floats, Ints]:
 def _items(geometry: Geometry, cells: Ints, faces: Ints) -> tuple[Ints, Ints, Floats]:
     """The ``items`` of a :class:`Tree`, with the nodes and the bulge of each."""
     mesh, cell = geometry.mesh, CELLS[geometry.kind.cell]
-    masks = (1 << np.arange(len(cell.planes))) @ cell.incidence
-    vertices = [np.flatnonzero(masks & face[0] == face[0]) for face in cell.faces]
+    vertices = list(map(np.flatnonzero, cell.on_faces(cell.vertices)))
     width = max((len(vertices[face]) for face in np.unique(faces)), default=1)
     columns = np.array([np.resize(own, width) for own in vertices])
     items = np.column_stack([cells, faces, np.full(len(cells), -1)]).astype(np.int32)
@@ -211,16 +210,9 @@ def _items(geometry: Geometry, cells: Ints, faces: Ints) -> tuple[Ints, Ints, Fl
         items[own, 2] = np.arange(len(own)) % count
         nodes[own] = mesh.nodes[items[own, 0], items[own, 2], None]
         bulge[own] = geometry.spacing[items[own, 0], None]
-        kept = _on_faces(cell, geometry.points)[items[:, 1], items[:, 2]] | (items[:, 2] < 0)
+        kept = cell.on_faces(geometry.points)[items[:, 1], items[:, 2]] | (items[:, 2] < 0)
         items, nodes, bulge = items[kept], nodes[kept], bulge[kept]
     return items, nodes, bulge
-
-
-def _on_faces(cell: Cell, points: Floats) -> Mask:
-    """``(nfaces, npoints)``: which reference points lie on each face."""
-    on_facets = np.abs(cell.planes[:, :1] + cell.planes[:, 1:] @ points.T) < 1e-9
-    held = (1 << np.arange(len(cell.planes))) @ on_facets
-    return np.array([held & mask == mask for mask, _, _ in cell.faces])
 
 
 def _reference(name: str, gdim: int, points: Floats) -> tuple[np.ndarray, ...]:
@@ -242,5 +234,5 @@ def _reference(name: str, gdim: int, points: Floats) -> tuple[np.ndarray, ...]:
         masks & masks[-len(faces) :].T == masks,
         np.array([(np.linalg.pinv(edges) @ edges).ravel() for _, _, edges in cell.faces]),
         starts.reshape(-1, cell.tdim),
-        np.where(_on_faces(cell, points), 0.0, np.inf),
+        np.where(cell.on_faces(points), 0.0, np.inf),
     )
