@@ -182,6 +182,20 @@ def test_what_the_unmoved_series_has_cached_is_not_used(dtype):
     assert distance(slopes[0], slopes[2]) < 1e-11 and distance(slopes[1], slopes[2]) < 1e-11
 
 
+def test_the_ninth_derivative_in_a_displacement():
+    """The point x comes from X with x = X + s X^2, whose Taylor series in s has a recurrence."""
+    u = fields.random(meshes.box(COMM, "interval", 1, order=2), 1)
+    u.interpolate(lambda x: x[0])
+    s = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    y = dnn.to_torch(u).moved(lambda x: s * x * x)([[0.5 + 0.3 * 0.5**2]]).sum()
+    series = np.array([0.5])
+    for order in range(1, 10):
+        (y,) = torch.autograd.grad(y, s, create_graph=True)
+        square = np.convolve(series, np.append(series, 0.0))
+        series = np.append(series, -(square[order - 1] + 0.3 * square[order]) / 1.3)
+        assert y.item() == pytest.approx(np.prod(range(1, order + 1)) * series[-1], 1e-10)
+
+
 def test_a_surrogate_keeps_its_order_of_arguments():
     msh = MESHES["triangles"]()
     us = steps(fem.functionspace(msh, ("P", 2)))

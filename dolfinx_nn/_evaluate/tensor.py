@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._evaluate.kernels.plan import Layout, Mixing
+from dolfinx_nn._evaluate.roots import with_derivatives
 from dolfinx_nn._evaluate.task import Task
 from dolfinx_nn._search.index import INSIDE
 from dolfinx_nn._search.tensor.loops import run
@@ -86,23 +87,26 @@ class ReferencePoints:
     def _follow(
         self, newton: Program, table: Tensor, X: Tensor, target: Tensor, projector: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Give the solution ``X`` its derivatives, by Newton steps that leave its value alone.
-
-        Each step doubles the number of orders that are right.
+        """Give the solution ``X`` its derivatives, and leave its value alone.
 
         Returns:
             ``X``, its derivative ``(n, tdim * gdim)``, and the inputs that describe a bent cell.
         """
         domain, order, maps = self.task.basis.domain, self.task.order, self.rows(table)
         tdim, gdim = domain.tdim, domain.kind.gdim
-        given = [*(target * maps[:, :1]).unbind(1), *maps.unbind(1), *projector]
+        data = [target * maps[:, :1], maps, *projector]
+
+        def inputs(X: Tensor, scaled: Tensor, maps: Tensor, *projector: Tensor) -> list[Tensor]:
+            return [*X.unbind(1), *scaled.unbind(1), *maps.unbind(1), *projector]
+
+        def step(*given: Tensor) -> Tensor:
+            return torch.stack(interpret(newton, inputs(*given))[:tdim], 1)
+
         steps = 1 if domain.kind.affine else max(3, (transform_depth() + order).bit_length())
-        for _ in range(0 if is_inference_export() else steps):
-            step = torch.stack(interpret(newton, [*X.unbind(1), *given])[:tdim], 1)
-            X = X + (step - step.detach())
+        X = with_derivatives(step, X, *data, steps=steps)
         if order == 0:
             return X, X[:, :1], list(maps.unbind(1))
-        results = run(newton, [*X.unbind(1), *given])
+        results = run(newton, inputs(X, *data))
         K = torch.stack(results[-tdim * gdim :], 1) * maps[:, :1]
         offset = results[tdim : tdim + gdim] if tdim < gdim and order > 1 else []
         return X, K, [*maps.unbind(1), *offset]

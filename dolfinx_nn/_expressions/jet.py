@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from dolfinx_nn._evaluate.recompute import pull_back
 from dolfinx_nn._expressions.derivatives import gradient
 from dolfinx_nn._expressions.formula import Formula
 from dolfinx_nn._expressions.graph import Graph, Input
-from dolfinx_nn._expressions.recompute import pull_back
 from dolfinx_nn._torch import Context, is_plain, untraced
 
 CLOSEST, COORDINATES, CONSTANTS, FIRST_FIELD = range(-1, 3)

@@ -9,8 +9,8 @@ import torch
 from scipy.linalg import block_diag
 from torch import Tensor, nn
 
+from dolfinx_nn._evaluate.roots import with_derivatives
 from dolfinx_nn._space import Floats
-from dolfinx_nn._surrogates.roots import with_derivatives
 from dolfinx_nn._surrogates.samples import Factors, Samples
 from dolfinx_nn._surrogates.tables import Tables
 from dolfinx_nn._torch import is_eager

@@ -13,12 +13,12 @@ from torch import Tensor
 from dolfinx_nn._evaluate.basis import Basis
 from dolfinx_nn._evaluate.outside import Outside
 from dolfinx_nn._evaluate.points import Points
+from dolfinx_nn._evaluate.roots import with_derivatives
 from dolfinx_nn._evaluate.tables import to_tensor
 from dolfinx_nn._models.moving import Body, MovedPoints
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._search.tensor.loops import EXECUTOR, while_loop
 from dolfinx_nn._space import Floats, Mesh, node_space
-from dolfinx_nn._surrogates.roots import with_derivatives
 from dolfinx_nn._torch import as_array, untraced
 
 _MAX_STEPS = 10

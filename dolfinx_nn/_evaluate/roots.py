@@ -7,17 +7,24 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dolfinx_nn._expressions.recompute import pull_back
+from dolfinx_nn._evaluate.recompute import pull_back
 from dolfinx_nn._torch import Context, is_eager, is_inference_export, transform_depth
 
 
-def with_derivatives(step: Callable[..., Tensor], root: Tensor, *data: Tensor) -> Tensor:
-    """A solution as a function of the data. ``root + step(root, *data)`` is Newton's iteration."""
+def with_derivatives(
+    step: Callable[..., Tensor], root: Tensor, *data: Tensor, steps: int | None = None
+) -> Tensor:
+    """A solution as a function of the data. ``root + step(root, *data)`` is Newton's iteration.
+
+    Where more than autograd is watching, so many ``steps`` are recorded; by default, enough for the
+    active transforms.
+    """
     if is_eager(*data):
         wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in data)
         return _Root.apply(step, root, *data) if wanted else root
     # Each step of length zero doubles the order of the derivatives that are exact.
-    for _ in range(0 if is_inference_export() else max(2, (transform_depth() + 1).bit_length())):
+    steps = steps or max(2, (transform_depth() + 1).bit_length())
+    for _ in range(0 if is_inference_export() else steps):
         change = step(root, *data)
         root = root + (change - change.detach())
     return root
