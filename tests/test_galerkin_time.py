@@ -57,6 +57,19 @@ def test_a_scheme_that_needs_a_rule():
     assert_accurate(case, case.build(tol=1e-3), 1e-3)
 
 
+def test_a_flow_is_solved_without_its_pressure(tmp_path):
+    case = transient.flow(COMM)
+    s = case.build(tol=1e-3)
+    assert_accurate(case, s, 1e-3)
+    mu = torch.tensor(case.draw(2), requires_grad=True)
+    assert torch.autograd.gradcheck(s.weights, mu, fast_mode=True)
+    dnn.export_onnx(s, tmp_path / "s.onnx")
+    whole = copy.deepcopy(s)
+    assert whole.branch.coarse._elimination.equations.size < s.rank / 2
+    whole.branch.coarse._elimination = None
+    assert torch.allclose(whole.weights(mu), s.weights(mu), rtol=0, atol=1e-11)
+
+
 def test_a_wave_in_two_fields_keeps_its_energy():
     case = transient.string(COMM)
     s = case.build(tol=1e-2)

@@ -21,7 +21,6 @@ import torch
 from scipy.linalg import block_diag
 from torch import Tensor, nn
 
-from dolfinx_nn._core.pytorch import is_eager
 from dolfinx_nn._core.space import Floats
 from dolfinx_nn._models.tables import Float64Module
 from dolfinx_nn._reduced.quadratic import QuadraticTerm
@@ -110,8 +109,11 @@ class ReducedEquations(Float64Module):
             numbers += quadratic.arrays["tensors"][:1].size
         self.batch = max(8, NUMBERS_PER_BATCH // max(1, numbers))
 
-    def projected(self, trial: Floats, test: Floats) -> ReducedEquations:
-        """The equations of ``(k, size)`` sums of the modes and ``(l, ntests)`` of the tests."""
+    def projected(self, trial: Floats, test: Floats, new_lifts: int = 0) -> ReducedEquations:
+        """The equations of ``(k, size)`` sums of the modes and ``(l, ntests)`` of the tests.
+
+        The first ``new_lifts`` of the sums count as lifts.
+        """
         with_lifts = block_diag(np.eye(self.nlifts), trial)
         all_states = block_diag(1.0, *[with_lifts] * (self.depth + 1))
         nonlinear = [
@@ -129,7 +131,8 @@ class ReducedEquations(Float64Module):
         quadratic = self.quadratic
         if quadratic is not None:
             quadratic = quadratic.projected(block_diag(1.0, with_lifts), test)
-        return ReducedEquations(operators, loads, self.nlifts, nonlinear, memory, quadratic)
+        nlifts = self.nlifts + new_lifts
+        return ReducedEquations(operators, loads, nlifts, nonlinear, memory, quadratic)
 
     def lifts(self, factors: Tensor) -> Tensor:
         """The weights of the lifts, among ``(..., nfactors + nlifts)`` values."""
@@ -176,10 +179,10 @@ class ReducedEquations(Float64Module):
                 modes = tables["state"][1 + terms.known.shape[1] :].unbind(1)
                 jacobian = jacobian + _chain_rule(derivatives, modes) @ tables["matrix"]
         if self.quadratic is not None:
-            size = self.size if old_jacobian is None else None
-            term, slopes = self.quadratic.linearise(terms.mu, terms.geometry, weights, size)
-            residual = residual + term
-            jacobian = jacobian if slopes is None else jacobian + slopes
+            products = self.quadratic.products(terms.mu, terms.geometry, weights)
+            residual = residual + self.quadratic.value(products)
+            if old_jacobian is None:
+                jacobian = self.quadratic.add_jacobian(products, jacobian)
         return residual, jacobian
 
     def residuals(self, dependence: ParameterDependence, states: States) -> Tensor:
@@ -217,15 +220,3 @@ def _chain_rule(derivatives: Sequence[Tensor], modes: Sequence[Tensor]) -> Tenso
     for row, mode in zip(rows[1:], modes[1:]):
         total = torch.addcmul(total, row, mode)
     return total
-
-
-def solve_rows(matrix: Tensor, b: Tensor) -> Tensor:
-    """The ``(m, n)`` or ``(m, k, n)`` rows ``a`` with ``a @ matrix = b``, or else not finite."""
-    if b.ndim == 2:
-        if is_eager():
-            return torch.linalg.solve_ex(matrix.mT, b)[0]
-        return solve_rows(matrix, b[:, None])[:, 0]
-    if torch.compiler.is_exporting():
-        return torch.linalg.solve(matrix.mT, b.mT).mT
-    # Forward mode gives wrong second derivatives of PyTorch's solve, but not of its inverse.
-    return b @ torch.linalg.inv_ex(matrix)[0]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dolfinx_nn._core.evaluate.roots import with_derivatives
 from dolfinx_nn._core.search.tensor.loops import EXECUTOR, while_loop
-from dolfinx_nn._reduced.equations import AssembledTerms, ReducedEquations, solve_rows
+from dolfinx_nn._reduced.dense import solve_rows
+from dolfinx_nn._reduced.equations import AssembledTerms, ReducedEquations
 
 MAX_STEPS = 40
 

@@ -13,6 +13,8 @@ Source: Ştefănescu, Sandu and Navon, "Comparison of POD reduced order strategi
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,20 @@ from torch import Tensor, nn
 from dolfinx_nn._core.space import Floats
 from dolfinx_nn._models.tables import Float64Module
 from dolfinx_nn._reduced.sampled import ParameterFunctions
+
+
+class Products(NamedTuple):
+    """The tensors with their left sides applied, for ``m`` parameters.
+
+    Attributes:
+        states: ``(m, nstates, k)``: the entries of ``W`` that the tensors read.
+        matrices: ``(m, nproducts * ntensors, k, l)``.
+        right: ``(m, nproducts * ntensors, nstates)``.
+    """
+
+    states: Tensor
+    matrices: Tensor
+    right: Tensor
 
 
 class QuadraticTerm(Float64Module):
@@ -60,33 +76,38 @@ class QuadraticTerm(Float64Module):
         changed = {"tensors": tensors, "trials": trials, "tests": tests}
         return QuadraticTerm(self.factors, **(self.arrays | changed))
 
-    def linearise(
-        self, mu: Tensor, geometry: Tensor, weights: Tensor, size: int | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The ``(m, ntests)`` term and its ``(m, size, ntests)`` Jacobian in the last weights.
-
-        ``weights`` are those of all states in a row, without the constant 1.
-        """
+    def products(self, mu: Tensor, geometry: Tensor, weights: Tensor) -> Products:
+        """Apply the tensors to the weights of all states in a row, without the constant 1."""
         tables = self.on(mu.device)
-        places = {name: table.long() for name, table in self._places.on(mu.device).items()}
         k, ntensors, _, ntests = tables["tensors"].shape
         nproducts, nstates = tables["left"].shape
         count = nproducts * ntensors
         W = nn.functional.pad(weights.unflatten(1, (nstates, -1)), (1, 0), value=1.0)
-        W = W.index_select(2, places["read"])
-        products = (tables["left"] @ W) @ tables["tensors"].flatten(1)
+        W = W.index_select(2, self._places.on(mu.device)["read"].long())
+        matrices = (tables["left"] @ W) @ tables["tensors"].flatten(1)
         right = self.factors.values(mu, geometry) @ tables["right"].flatten(1)
-        right = right.unflatten(1, (count, nstates))
-        term = (right @ W).flatten(1)[:, None] @ products.reshape(-1, count * k, ntests)
-        term = _spread(term[:, 0], 1, places["columns"])
-        if size is None:
-            return term, None
+        return Products(W, matrices.reshape(-1, count, k, ntests), right.unflatten(1, (count, -1)))
+
+    def value(self, products: Products) -> Tensor:
+        """``(m, ntests)``: the term."""
+        W, matrices, right = products
+        term = (right @ W).flatten(1)[:, None] @ matrices.flatten(1, 2)
+        return _spread(term[:, 0], 1, self._places.on(W.device)["columns"])
+
+    def add_jacobian(self, products: Products, jacobian: Tensor) -> Tensor:
+        """Add the term's derivatives in the last weights to a ``(m, size, ntests)`` Jacobian."""
+        W, matrices, right = products
+        size = jacobian.shape[1]
+        places = self._places.on(W.device)
         # The product with the present state counts twice, since that is on both of its sides.
-        twice = (1 + tables["left"][:, -1:]).expand(-1, ntensors).flatten()
-        slopes = (right[:, :, -1] * twice)[:, :, None, None]
-        parts = (slopes * products.reshape(-1, count, k, ntests)).unbind(1)
-        jacobian = _spread(sum(parts[1:], parts[0]), 2, places["columns"])
-        return term, _spread(jacobian, 1, places["rows"])[:, -size:]
+        twice = 1 + self.on(W.device)["left"][:, -1:]
+        slopes = right[:, :, -1].unflatten(1, (len(twice), -1)) * twice
+        matrices = _spread(matrices, 3, places["columns"])
+        if not self.arrays["trials"][-size:].all():
+            matrices = _spread(matrices, 2, places["rows"])
+        for slope, matrix in zip(slopes.flatten(1).unbind(1), matrices[:, :, -size:].unbind(1)):
+            jacobian = torch.addcmul(jacobian, slope[:, None, None], matrix)
+        return jacobian
 
 
 def _places(involved: Floats) -> Floats:
@@ -99,4 +120,4 @@ def _spread(values: Tensor, axis: int, places: Tensor) -> Tensor:
     if values.shape[axis] == len(places):
         return values
     zeros = torch.zeros_like(values.narrow(axis, 0, 1))
-    return torch.cat([values, zeros], axis).index_select(axis, places)
+    return torch.cat([values, zeros], axis).index_select(axis, places.long())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -86,6 +87,19 @@ class ParameterFunctions(Float64Module):
             values = integrand.values(mu, geometry, mu)[0]
             total = total + values @ integrand.on(mu.device)["matrix"]
         return total
+
+    def repeating(self, count: int) -> ParameterFunctions:
+        """The same factors, followed by 1, and by the last ``count`` of them once more."""
+
+        def extended(table: Floats, one: float = 0.0) -> Floats:
+            ones = np.full((*table.shape[:-1], 1), one)
+            return np.concatenate([table, ones, table[..., table.shape[-1] - count :]], axis=-1)
+
+        integrands = [
+            own.replaced(matrix=extended(own.arrays["matrix"])) for own in self.integrands
+        ]
+        offset = extended(self.arrays["offset"], 1.0)
+        return ParameterFunctions(offset, extended(self.arrays["slope"]), integrands)
 
     def at(self, mu: Floats) -> Floats:
         """:meth:`values` on arrays, for functions that do not read the displacement."""

@@ -8,12 +8,8 @@ from torch import Tensor, nn
 
 from dolfinx_nn._core.space import Floats
 from dolfinx_nn._models.tables import Float64Module
-from dolfinx_nn._reduced.equations import (
-    AssembledTerms,
-    ParameterDependence,
-    ReducedEquations,
-    solve_rows,
-)
+from dolfinx_nn._reduced.dense import solve_rows
+from dolfinx_nn._reduced.equations import AssembledTerms, ParameterDependence, ReducedEquations
 from dolfinx_nn._reduced.newton import damped_newton, undamped_newton
 from dolfinx_nn._reduced.scaling import Scaling
 from dolfinx_nn._reduced.steps import Steps
@@ -45,6 +41,7 @@ class ReducedSolver(Float64Module):
         self.several_solutions = several_solutions
         self.parts = nn.ModuleList(part for part in dependence if part is not None)
         self.steps = Steps()
+        self.batch = equations.batch
 
     def weights(self, mu: Tensor, start: Tensor | None = None) -> Tensor:
         """The weights of the lifts, of the modes and of the displacement. NaN where that fails.
@@ -53,7 +50,7 @@ class ReducedSolver(Float64Module):
             mu: ``(m, nparameters)``.
             start: ``(m, size)``: weights near the solutions, in place of the solver's own starts.
         """
-        batch = self.equations.batch
+        batch = self.batch
         if not torch.compiler.is_compiling():
             if len(mu) > batch:
                 batches = mu.split(batch)

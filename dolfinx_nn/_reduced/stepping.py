@@ -11,7 +11,9 @@ from dolfinx_nn._core.jit.compile import jit
 from dolfinx_nn._core.pytorch import is_plain
 from dolfinx_nn._core.search.tensor.loops import EXECUTOR, while_loop
 from dolfinx_nn._core.space import Floats
-from dolfinx_nn._reduced.equations import ParameterDependence, ReducedEquations, solve_rows
+from dolfinx_nn._reduced.constraints import eliminate
+from dolfinx_nn._reduced.dense import solve_rows
+from dolfinx_nn._reduced.equations import ParameterDependence, ReducedEquations
 from dolfinx_nn._reduced.newton import damped_newton
 from dolfinx_nn._reduced.scaling import Scaling
 from dolfinx_nn._reduced.solver import ReducedSolver
@@ -44,6 +46,9 @@ class ReducedStepper(ReducedSolver):
         self.steps = steps
         self.linear = linear
         self.invariant = invariant
+        self._elimination = None if invariant else eliminate(dependence, equations, starts)
+        if self._elimination is not None:
+            self.batch = self._elimination.equations.batch
 
     def projected(self, modes: Floats) -> ReducedStepper:
         """The stepper for ``(k, size)`` orthonormal combinations of the modes."""
@@ -64,25 +69,27 @@ class ReducedStepper(ReducedSolver):
         return torch.cat([first, weights], 1)
 
     def _solve(self, mu: Tensor, start: Tensor | None) -> Tensor:
-        equations = self.equations
+        elimination = self._elimination
+        solved = self if elimination is None else elimination
+        equations = solved.equations
         inputs = self.steps.inputs(mu)
         shape = inputs.shape[:2]
-        geometry, factors = self.dependence.values(inputs.flatten(0, 1))
+        geometry, factors = solved.dependence.values(inputs.flatten(0, 1))
         geometry = geometry.unflatten(0, shape)
         factors = factors.unflatten(0, shape)
         before = self.steps.before(mu, equations.nlifts + equations.size)
         if self.invariant:
             weights = self._propagate(factors, before)
         else:
-            weights = self._step_by_step(inputs, geometry, factors, before)
+            advance = self._step(equations, solved.on(mu.device)["starts"])
+            weights = _march(advance, before, inputs, geometry, factors)
+        if elimination is not None:
+            weights = elimination.weights(self.steps.states(mu, weights), factors)
         return weights if self.dependence.geometry is None else torch.cat([weights, geometry], 2)
 
-    def _step_by_step(
-        self, inputs: Tensor, geometry: Tensor, factors: Tensor, before: Tensor
-    ) -> Tensor:
-        equations = self.equations
+    def _step(self, equations: ReducedEquations, starts: Tensor) -> Callable[..., Tensor]:
+        """The function that gives a step's weights, from the earlier ones and its own data."""
         nlifts = equations.nlifts
-        starts = self.on(inputs.device)["starts"]
 
         def advance(earlier: Tensor, inputs: Tensor, geometry: Tensor, factors: Tensor) -> Tensor:
             lifts = equations.lifts(factors)
@@ -95,7 +102,7 @@ class ReducedStepper(ReducedSolver):
                 return torch.cat([lifts, a - solve_rows(jacobian, residual)], 1)
             return torch.cat([lifts, damped_newton(equations, terms, a)], 1)
 
-        return _march(advance, before, inputs, geometry, factors)
+        return advance
 
     def _propagate(self, factors: Tensor, before: Tensor) -> Tensor:
         """One factorisation gives the recurrence ``w[k] = forced[k] + earlier @ propagator``."""

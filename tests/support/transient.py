@@ -109,6 +109,33 @@ def burgers(comm, n=32, low=0.02, nsteps=10, reaction=False):
     return TimeCase(F * ufl.dx, u, {nu: (low, 0.1)}, bcs, outputs=outputs, **options)
 
 
+def flow(comm):
+    """Navier-Stokes flow with a rising inflow, from a state that is not free of divergence."""
+    msh = meshes.box(comm, "triangle", 4)
+    velocity = basix.ufl.element("Lagrange", "triangle", 2, shape=(2,))
+    pressure = basix.ufl.element("Lagrange", "triangle", 1)
+    W = fem.functionspace(msh, basix.ufl.mixed_element([velocity, pressure]))
+    w, old = fem.Function(W), fem.Function(W)
+    density, t = fem.Constant(msh, 1.0), fem.Constant(msh, 0.0)
+    (u, p), (v, q), before = ufl.split(w), ufl.TestFunctions(W), ufl.split(old)[0]
+    old.sub(0).interpolate(lambda x: x[:2] * (1 - x[:2]))
+    F = ufl.inner((u - before) / 0.1 + ufl.grad(u) * u, v) - p / density * ufl.div(v)
+    F += 0.1 / density * ufl.inner(ufl.grad(u), ufl.grad(v)) + q * ufl.div(u)
+
+    def held(value, component, where):
+        facets = mesh.locate_entities_boundary(msh, 1, where)
+        part = W.sub(0).sub(component)
+        return fem.dirichletbc(value, fem.locate_dofs_topological(part, 1, facets), part)
+
+    def inlet(x):
+        return x[0] < 1e-9
+
+    bcs = [held(t, 0, inlet), held(0.3, 1, inlet)]
+    bcs += [held(0.0, k, lambda x: x[1] < 1e-9) for k in range(2)]
+    options = {"previous": [old], "times": 0.1 * np.arange(6), "time": t}
+    return TimeCase(F * ufl.dx, w, {density: (1, 3)}, bcs, **options)
+
+
 def string(comm, n=40, nsteps=60):
     """A wave as two fields, by the midpoint rule. Only the displacement is held."""
     msh = mesh.create_unit_interval(comm, n)
