@@ -98,6 +98,26 @@ def test_fields_and_expressions_at_any_times(heat):
         s(mu, X)
 
 
+def test_many_points_with_their_own_times_agree_with_single_calls(heat):
+    case, s = heat
+    s = copy.deepcopy(s)
+    s.outside = "nan"
+    generator = torch.Generator().manual_seed(0)
+    x = torch.rand(400, 2, generator=generator, dtype=torch.float64)
+    t = 0.24 * torch.rand(400, generator=generator, dtype=torch.float64)
+    x[1], t[2] = 2.0, 1.0
+    inputs = [tensor.requires_grad_() for tensor in (torch.tensor(case.draw(2)), x, t)]
+    mu = inputs[0]
+    for call in (s, s.grad, s["rate"]):
+        many = call(mu, x, t)[:, :5]
+        few = torch.stack([call(mu, x[i], t[i]) for i in range(5)], 1)
+        torch.testing.assert_close(many, few, rtol=1e-10, atol=1e-10, equal_nan=True)
+        slopes = [torch.autograd.grad(y[:, [0, 3, 4]].sum(), inputs) for y in (many, few)]
+        torch.testing.assert_close(*slopes, rtol=1e-9, atol=1e-9, equal_nan=True)
+    along = torch.func.jvp(lambda t: s(mu, x, t)[0], (t,), (torch.ones_like(t),))[1]
+    assert torch.allclose(along[3:], torch.autograd.grad(s(mu, x, t)[0, 3:].sum(), t)[0][3:])
+
+
 def test_derivatives_in_time(heat, burgers):
     t = torch.tensor(0.13, dtype=torch.float64, requires_grad=True)
     for (case, s), name, x in ((heat, "energy", X), (burgers, "peak", X[:, :1])):

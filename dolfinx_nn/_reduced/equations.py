@@ -30,6 +30,9 @@ from dolfinx_nn._reduced.steps import States
 NUMBERS_PER_BATCH = 1 << 20
 """Linear equations gain from long batches, and Newton's method from staying in the cache."""
 
+LEAST_BATCH = 8
+"""For fewer rows, a product of matrices runs at the speed of the memory."""
+
 
 class ParameterDependence(NamedTuple):
     """All in the equations that depends on the parameters alone.
@@ -107,7 +110,8 @@ class ReducedEquations(Float64Module):
         numbers = self.size * (operators.shape[2] + 3 * npoints)
         if quadratic is not None:
             numbers += quadratic.arrays["tensors"][:1].size
-        self.batch = max(8, NUMBERS_PER_BATCH // max(1, numbers))
+        # A batch reads all operators, which is slow beside fewer sums than there are operators.
+        self.batch = max(LEAST_BATCH, len(operators), NUMBERS_PER_BATCH // max(1, numbers))
 
     def projected(self, trial: Floats, test: Floats, new_lifts: int = 0) -> ReducedEquations:
         """The equations of ``(k, size)`` sums of the modes and ``(l, ntests)`` of the tests.

@@ -187,7 +187,9 @@ class Family(Wrapper):
             own = weights
             if age:
                 own = self._states(mu, weights, "knows earlier states").weights[:, :, -1 - age]
-            return self._fields(own if instants is None else instants.of(own))
+            if instants is not None and instants.is_single:
+                return self._fields(instants.of(own))
+            return self._fields(own)._replace(instants=instants)
 
         moves = self._moves(weights)
         if output is None:

@@ -117,7 +117,7 @@ def _by_search(
         body = Body(domain, values)
     points = body.domain.locate(x, outside, x.device)
     carried = body.carry(points, nodes)
-    if field.weights.ndim == 3:
+    if field.instants is not None:
         y = field.at(carried, order)
     else:
         y = carried.field(field.basis, field.coefficients(), order)

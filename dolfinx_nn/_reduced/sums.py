@@ -14,12 +14,16 @@ from dolfinx_nn._core.evaluate.task import Blend
 from dolfinx_nn._core.search.tensor.loops import Method, cheaper
 from dolfinx_nn._core.space import Floats, Mesh, node_space
 from dolfinx_nn._models.network import Network
+from dolfinx_nn._reduced.instants import Instants
 
 DOFS_PER_POINT = 16
 """Evaluating a field at one point costs about as much as summing this many of its DOFs."""
 
 DOFS_PER_POINT_IN_ONNX = 1000
 """The same in ONNX Runtime, which is slow at gathering many fields' DOFs."""
+
+DOFS_PER_INSTANT = 64
+"""The same for giving one point of one field the weights of its own time."""
 
 
 def weighted_sums(weights: Tensor, values: Tensor) -> Tensor:
@@ -48,12 +52,14 @@ class ModeSums(NamedTuple):
 
     Attributes:
         modes: ``(1 + k, ndofs)``.
-        weights: ``(m, k)``; or ``(m, n, k)``, if each of ``n`` points has its own.
+        weights: ``(m, k)``; or with ``instants``, those of all steps: ``(m, ntimes, k)``.
+        instants: A time for each point.
     """
 
     basis: Basis
     modes: Tensor
     weights: Tensor
+    instants: Instants | None = None
 
     def coefficients(self) -> Tensor:
         """``(m, ndofs)``: the fields' DOFs."""
@@ -61,11 +67,8 @@ class ModeSums(NamedTuple):
 
     def at(self, points: Points, order: int) -> Tensor:
         """``(m, n, ...)``: all fields at all points."""
-        if self.weights.ndim == 3:
-            values = nan_in_first_mode(points.field(self.basis, self.modes, order), points)
-            by_point = values[1:].unsqueeze(-1).flatten(2).transpose(0, 1)
-            sums = (self.weights.to(values.dtype).transpose(0, 1) @ by_point).transpose(0, 1)
-            return values[0] + sums.reshape(self.weights.shape[:1] + values.shape[1:])
+        if self.instants is not None:
+            return self._at_instants(self.instants, points, order)
 
         def sum_first() -> Tensor:
             return points.field(self.basis, self.coefficients(), order)
@@ -90,22 +93,42 @@ class ModeSums(NamedTuple):
 
         def evaluate_first() -> Tensor:
             y = points.field(self.basis, self.modes, order)
-            weights = self.weights if self.weights.ndim == 3 else self.weights[:, None]
+            instants = self.instants
+            weights = self.weights[:, None] if instants is None else instants.of(self.weights)
             by_point = weights.to(y.dtype).expand(-1, n, -1).flatten(0, 1).T
             return y[0] + (y[1:] * by_point.reshape(by_point.shape + (1,) * (y.ndim - 2))).sum(0)
 
-        if self.weights.ndim == 3:
+        if self.instants is not None:
             return evaluate_first()
         return self._cheaper(sum_first, evaluate_first, points, shared=False)
+
+    def _at_instants(self, instants: Instants, points: Points, order: int) -> Tensor:
+        m, ntimes, _ = self.weights.shape
+
+        def sum_first() -> Tensor:
+            steps = weighted_sums(self.weights.flatten(0, 1), self.modes)
+            series = steps.reshape(m, ntimes, self.basis.size)
+            return instants.field(points, self.basis, series, order)
+
+        def evaluate_first() -> Tensor:
+            values = nan_in_first_mode(points.field(self.basis, self.modes, order), points)
+            by_point = values[1:].unsqueeze(-1).flatten(2).transpose(0, 1)
+            weights = instants.of(self.weights).to(values.dtype)
+            sums = (weights.transpose(0, 1) @ by_point).transpose(0, 1)
+            return values[0] + sums.reshape(self.weights.shape[:1] + values.shape[1:])
+
+        def summing_is_less_work(m: int, n: int) -> bool:
+            return m * ntimes * self.basis.size < (_dofs_per_point() + DOFS_PER_INSTANT * m) * n
+
+        return cheaper(sum_first, evaluate_first, summing_is_less_work, self.weights, points.x)
 
     def _cheaper(
         self, sum_first: Method, evaluate_first: Method, points: Points, shared: bool
     ) -> Tensor:
         """Whichever is less work, if all fields get the ``shared`` points, or each gets its own."""
-        per_point = DOFS_PER_POINT_IN_ONNX if torch.compiler.is_compiling() else DOFS_PER_POINT
 
         def summing_is_less_work(m: int, n: int) -> bool:
-            few_dofs = m * self.basis.size < per_point * n
+            few_dofs = m * self.basis.size < _dofs_per_point() * n
             return few_dofs & (m <= self.weights.shape[1]) if shared else few_dofs
 
         return cheaper(sum_first, evaluate_first, summing_is_less_work, self.weights, points.x)
@@ -113,6 +136,10 @@ class ModeSums(NamedTuple):
     def rows(self, start: int, count: int = 1) -> ModeSums:
         """Some of the fields."""
         return self._replace(weights=self.weights[start : start + count])
+
+
+def _dofs_per_point() -> int:
+    return DOFS_PER_POINT_IN_ONNX if torch.compiler.is_compiling() else DOFS_PER_POINT
 
 
 def displacement_network(trunk: Network, modes: Floats) -> Network:

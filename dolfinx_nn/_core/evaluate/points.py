@@ -128,7 +128,8 @@ class Points:
             basis: The space. The cells' shapes are those of the points' domain.
             c: ``(*batch, basis.size)`` coefficients.
             order: How many axes of length ``gdim`` the result gets.
-            blend: Gives each point its own mix of the rows of ``c``. The result has no batch then.
+            blend: Gives each point its own mix of the rows of ``c``, which are the last batch axis.
+                The result lacks that axis.
 
         Returns:
             ``(*batch, n, *value_shape, gdim, ...)``, in the dtype of ``c``. A point without a cell
@@ -261,8 +262,8 @@ class Points:
                 return torch.view_as_complex(self._field(real, c, 0, blend).contiguous())
         tabulated = None
         if blend is not None:
-            blend = blend._replace(width=c.shape[1])
-            c = c.flatten()
+            blend = blend._replace(width=c.shape[-1])
+            c = c.flatten(-2)
         elif order == 0 and self._tables is not None:
             tabulated = self._tabulated(basis, self._tables)
         task = Task(basis, self._maps, self.result, order, tabulated, blend)

@@ -18,7 +18,8 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import qr, solve_triangular
+from scipy.linalg import qr
+from scipy.linalg.blas import dtrsm
 
 from dolfinx_nn._core.expressions.graph import Input
 from dolfinx_nn._core.space import Floats, Ints
@@ -70,7 +71,9 @@ class EmpiricalInterpolant(NamedTuple):
         if not assembled.size:
             return assembled
         flat = assembled.reshape(len(assembled), -1)
-        return solve_triangular(self.triangle, flat, lower=True).reshape(assembled.shape)
+        # BLAS stores by columns, so it gets the transposed system, which needs no reordering.
+        solved = dtrsm(1.0, self.triangle, flat.T, side=1, lower=True, trans_a=True)
+        return solved.T.reshape(assembled.shape)
 
 
 def empirical_interpolation(

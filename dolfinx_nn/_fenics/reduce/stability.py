@@ -15,9 +15,6 @@ from torch import Tensor
 from dolfinx_nn._core.space import Floats
 from dolfinx_nn._reduced.solver import ReducedSolver
 
-JACOBIANS_AT_ONCE = 32
-"""Those of thousands of parameters would not fit into memory."""
-
 PROBES = 4
 """The number of random vectors that estimate the norm of an inverse."""
 
@@ -40,8 +37,8 @@ def stability(solver: ReducedSolver, mu: Floats, weights: Floats) -> Stability:
     probes = torch.from_numpy(np.random.default_rng(0).normal(size=(n, PROBES)))
     signs = []
     norms = []
-    for start in range(0, len(mu), JACOBIANS_AT_ONCE):
-        rows = slice(start, start + JACOBIANS_AT_ONCE)
+    for start in range(0, len(mu), solver.batch):
+        rows = slice(start, start + solver.batch)
         LU, pivots, _ = torch.linalg.lu_factor_ex(jacobians(solver, mu[rows], weights[rows]).mT)
         swaps = (pivots != torch.arange(1, n + 1)).sum(1)
         signs.append(LU.diagonal(dim1=1, dim2=2).sign().prod(1) * (-1.0) ** swaps)

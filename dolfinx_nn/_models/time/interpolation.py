@@ -59,16 +59,20 @@ def interpolate_number(
     return torch.lerp(early, late, share)
 
 
+def needs_slope(shares: Tensor) -> bool:
+    """Whether anything may take a derivative in the times from which some shares come."""
+    return shares.requires_grad or not (is_eager() or torch.compiler.is_exporting())
+
+
 def _in_intervals(
     steps: Network | Expression, points: Points, order: int, found: Intervals
 ) -> Tensor:
     """The way for any times. All ranks read the same steps, and take the same branches."""
-    may_be_differentiated = not (is_eager() or torch.compiler.is_exporting())
-    minus_first, last, needs_slope, at_steps, several_times, one_step = steps.domain.agree(
+    minus_first, last, with_slope, at_steps, several_times, one_step = steps.domain.agree(
         "choosing steps",
         -found.first,
         found.last,
-        found.shares.requires_grad or may_be_differentiated,
+        needs_slope(found.shares),
         found.at_steps,
         found.rows.ndim > 1,
         found.first == found.last,
@@ -79,28 +83,28 @@ def _in_intervals(
         # The NaN of a point outside must not reach the gradient of a shared time.
         shares = torch.where(points.lost, shares.detach(), shares)
     if at_steps:
-        return _at_steps(window, found.rows, shares, bool(needs_slope))
+        return _at_steps(window, found.rows, shares, bool(with_slope))
     if not several_times and window.count == 1 and one_step:
         return window.each()[0]
     if not several_times and window.count == 2 and not one_step:
         early, late = window.each().unbind()
         return torch.lerp(early, late, window.by_point(shares, early))
-    return window.between(found.rows, shares, bool(needs_slope))
+    return window.between(found.rows, shares, bool(with_slope))
 
 
-def _at_steps(window: _Window, rows: Tensor, shares: Tensor, needs_slope: bool) -> Tensor:
+def _at_steps(window: _Window, rows: Tensor, shares: Tensor, with_slope: bool) -> Tensor:
     """Interpolate where a time may be a step's own, while its rows also name a neighbour."""
     early, late = rows.unbind(-1)
     at_early = shares.detach() == 0.0
     alone = at_early | (shares.detach() == 1.0)
-    if needs_slope:
+    if with_slope:
         # The slope needs the neighbour, so that is left out only if it is not finite.
         with torch.no_grad():
             finite = window.single(torch.where(at_early, late, early)).isfinite()
         alone = alone & ~finite[..., None].flatten(1).all(1)
     own = torch.where(at_early, early, late)
-    y = window.between(torch.where(alone[..., None], own[..., None], rows), shares, needs_slope)
-    if not needs_slope:
+    y = window.between(torch.where(alone[..., None], own[..., None], rows), shares, with_slope)
+    if not with_slope:
         return y
     # There the slope does not exist. sqrt(0) adds nothing to the value, and NaN to the derivative.
     root = torch.where(alone, (shares - shares.detach()).square(), 1.0).sqrt()
@@ -139,14 +143,14 @@ class _Window:
         zeros = torch.zeros_like(numbers, dtype=torch.float64)
         return self._blend(torch.stack([numbers, numbers], -1), zeros)
 
-    def between(self, rows: Tensor, shares: Tensor, needs_slope: bool) -> Tensor:
+    def between(self, rows: Tensor, shares: Tensor, with_slope: bool) -> Tensor:
         """``(n, ...)``: each point's mix of two steps."""
         if isinstance(self.steps, Expression):
             # A formula is not linear in its coefficients, so its values are mixed.
             early, late = (self.single(numbers) for numbers in rows.unbind(-1))
             return torch.lerp(early, late, self.by_point(shares, early))
         y = self._blend(rows, shares.detach())
-        if not needs_slope:
+        if not with_slope:
             return y
         # A blend passes no derivative to its shares. This term is 0, and has that derivative.
         return y + self.by_point(shares - shares.detach(), y) * self._blend(rows, None)
