@@ -17,8 +17,14 @@ from dolfinx_nn._core.jit.unrolled import execute_scalar
 from dolfinx_nn._core.jit.vectors import EPS, Matrix, Vector
 from dolfinx_nn._core.search.cells import CellTables, MapTables
 from dolfinx_nn._core.search.closest import GRAZING, Closest, closest_affine
-from dolfinx_nn._core.search.frames import origin
-from dolfinx_nn._core.search.newton import tangents, target_offset
+from dolfinx_nn._core.search.frames import Frames, origin
+from dolfinx_nn._core.search.newton import (
+    ITERATIONS,
+    LONGEST,
+    next_iterate,
+    tangents,
+    target_offset,
+)
 from dolfinx_nn._core.search.ownership import below_apex, worst_facet
 from dolfinx_nn._core.space import Floats
 
@@ -61,6 +67,17 @@ def linearise(maps: MapTables, values: Floats, X: Vector, tdim: int) -> None:
     """Run the Newton program at one reference point."""
     v.store(values, 1, tdim, X)
     execute_scalar(maps.program, maps.code, values)
+
+
+@inline
+def invert_point(frames: Frames, maps: MapTables, values: Floats, X: Vector) -> None:
+    """Plain Newton steps from ``X``, after :func:`load_target`. ``values`` keeps the last run."""
+    for _ in range(ITERATIONS + 1):
+        linearise(maps, values, X, frames.tdim)
+        goal, converged = next_iterate(frames, maps.program, values)
+        if converged or not v.norm(v.subtract(goal, X)) ** 2 < LONGEST:
+            break
+        X = below_apex(frames, goal)
 
 
 @inline

@@ -12,9 +12,15 @@ from dolfinx_nn._core.jit.compile import device, expanded, inline, jit, signed
 from dolfinx_nn._core.jit.vectors import Matrix, Vector
 from dolfinx_nn._core.search.cells import CellTables, MapTables
 from dolfinx_nn._core.search.closest import Closest, closest_affine
-from dolfinx_nn._core.search.descent import FULL_STRIDE, descend, linearise, load_target
+from dolfinx_nn._core.search.descent import (
+    FULL_STRIDE,
+    descend,
+    invert_point,
+    linearise,
+    load_target,
+)
 from dolfinx_nn._core.search.frames import distortion_of, in_frame, neighbour, off_surface
-from dolfinx_nn._core.search.newton import next_iterate, sensitivity
+from dolfinx_nn._core.search.newton import is_on_surface, next_iterate, sensitivity
 from dolfinx_nn._core.search.ownership import (
     APEX,
     APEX_NODE,
@@ -32,7 +38,7 @@ from dolfinx_nn._core.search.ownership import (
     preference,
     worst_facet,
 )
-from dolfinx_nn._core.search.shapes import box_of, node_of, span_of
+from dolfinx_nn._core.search.shapes import Shapes, box_of, node_of, span_of
 from dolfinx_nn._core.search.subdivision import subdivide
 from dolfinx_nn._core.search.tables import INSIDE, NEAR, ON_WALL, OUTSIDE, Query
 from dolfinx_nn._core.search.tree import Stack, Tree, begin, next_leaf
@@ -148,10 +154,67 @@ def _ask(cells: CellTables, values: Floats, cell: int, x: Vector, rounding: floa
                 return answer
     if answer.strength < HELD:
         answer = _ask_closely(cells, cells.maps, values, cell, x, rounding)
+    return _with_preference(cells.shapes, answer, x)
+
+
+@inline
+def _with_preference(shapes: Shapes, answer: Answer, x: Vector) -> Answer:
     inward = v.ZERO
-    for node in range(cells.shapes.nodes.shape[1]):
-        inward = v.add(inward, v.subtract(node_of(cells.shapes, cell, node), x))
-    return Answer(cell, answer.strength + preference(inward), answer.X)
+    for node in range(shapes.nodes.shape[1]):
+        inward = v.add(inward, v.subtract(node_of(shapes, answer.cell, node), x))
+    return Answer(answer.cell, answer.strength + preference(inward), answer.X)
+
+
+@inline
+def _corner(vertex: int) -> Vector:
+    """A vertex of the reference interval, triangle or quadrilateral."""
+    return float(vertex & 1), float(vertex >> 1), 0.0
+
+
+@inline
+def _shared_point(shapes: Shapes, known: Answer, cell: int) -> Vector:
+    """Where a point on the border of a surface's cell lies in a cell with the same vertices there.
+
+    Along an edge, each end's weight falls from 1 to 0.
+    """
+    if cell == known.cell:
+        return known.X
+    X = v.ZERO
+    for theirs in range(shapes.nvertices):
+        weight = 1.0 - v.largest(v.subtract(known.X, _corner(theirs)))
+        for ours in range(shapes.nvertices):
+            shared = shapes.nodes[cell, ours] == shapes.nodes[known.cell, theirs]
+            X = v.add(X, v.scaled(_corner(ours), weight * shared))
+    return X
+
+
+@inline
+def _ask_on_surface(
+    cells: CellTables,
+    maps: MapTables | None,
+    values: Floats,
+    known: Answer,
+    cell: int,
+    x: Vector,
+    rounding: float,
+) -> Answer:
+    """A shortcut of :func:`_ask` for a surface's non-affine cell that shares a point with another.
+
+    The start is then exact, so one Newton step confirms it. A claim of ``-inf`` proves nothing.
+    """
+    frames = cells.frames
+    unclaimed = Answer(cell, -np.inf, v.ZERO)
+    if maps is None:
+        return unclaimed
+    if frames.tdim == frames.gdim or distortion_of(frames, cell) == 0.0:
+        return unclaimed
+    load_target(cells, maps, values, cell, x)
+    invert_point(frames, maps, values, _shared_point(cells.shapes, known, cell))
+    X, converged = next_iterate(frames, maps.program, values)
+    if not (converged and is_on_surface(frames, maps.program, values, x, rounding)):
+        return unclaimed
+    K, sizes = sensitivity(frames, maps.program, values, x)
+    return _with_preference(cells.shapes, Answer(cell, claim(frames, X, K, sizes), X), x)
 
 
 @inline
@@ -178,12 +241,16 @@ def compare_around(
         query.states[p] = INSIDE
         return
     best = Answer(-1, -np.inf, v.ZERO)
-    queue[0] = query.cells[p]
+    first = Answer(signed(query.cells[p]), -np.inf, v.load(query.X[p], 0, frames.tdim))
+    queue[0] = first.cell
     done = 0
     end = 1
     while done < end:
-        answer = _ask(cells, values, queue[done], x, query.rounding)
+        cell = signed(queue[done])
         done += 1
+        answer = _ask_on_surface(cells, cells.maps, values, first, cell, x, query.rounding)
+        if not answer.strength > -np.inf:
+            answer = _ask(cells, values, cell, x, query.rounding)
         if not answer.strength > -np.inf:
             continue
         if contacts[answer.cell] or end + frames.nfacets > len(queue):

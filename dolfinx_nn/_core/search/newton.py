@@ -123,6 +123,17 @@ def sensitivity(
 
 
 @inline
+def is_on_surface(
+    frames: Frames, program: Program, values: Floats, x: Vector, rounding: float
+) -> bool:
+    """Likewise: whether the target lies in the tangent plane, to rounding."""
+    along = v.combine(newton_step(frames, program, values), tangents(frames, program, values))
+    above = v.subtract(target_offset(frames, program, values), along)
+    allowed = rounding * v.largest(x) * values[1 + frames.tdim + frames.gdim]
+    return v.dot(above, above) <= allowed * allowed
+
+
+@inline
 def _straightened(frames: Frames, cell: int, X: Vector, offset: Vector, x: Vector) -> Vector:
     """Where ``x``, at an offset from the image of ``X``, would be if the cell were its frame."""
     here, K, _ = in_frame(frames, cell, x)
@@ -180,11 +191,7 @@ def judge(
         if ties:
             # At a crease, the nudged point may be over two cells, or over none.
             return NEAR, cell, X
-        change = newton_step(frames, program, values)
-        along = v.combine(change, tangents(frames, program, values))
-        above = v.subtract(target_offset(frames, program, values), along)
-        allowed = rounding * v.largest(x) * values[1 + frames.tdim + frames.gdim]
-        converged &= v.dot(above, above) <= allowed * allowed
+        converged &= is_on_surface(frames, program, values, x, rounding)
     if least > 0.0 and converged:
         return INSIDE, cell, below_apex(frames, X)
     ahead = neighbour(frames, cell, facet) if least <= 0.0 else -1

@@ -9,13 +9,12 @@ from dolfinx_nn._core.jit import vectors as v
 from dolfinx_nn._core.jit.compile import inline
 from dolfinx_nn._core.search.boundary import Boundary
 from dolfinx_nn._core.search.cells import CellTables, MapTables
-from dolfinx_nn._core.search.descent import linearise, load_target
+from dolfinx_nn._core.search.descent import invert_point, load_target
 from dolfinx_nn._core.search.exhaustive import compare_all, compare_around
 from dolfinx_nn._core.search.frames import Constants, specialised
 from dolfinx_nn._core.search.grid import Grids
 from dolfinx_nn._core.search.nearest import Limits, move_to_closest
-from dolfinx_nn._core.search.newton import CROSSINGS, ITERATIONS, LONGEST, judge, next_iterate
-from dolfinx_nn._core.search.ownership import below_apex
+from dolfinx_nn._core.search.newton import CROSSINGS, judge
 from dolfinx_nn._core.search.tables import MOVING, NEAR, ON_WALL, OUTSIDE, UNSURE, Query
 from dolfinx_nn._core.search.tree import Stack, Tree, shape_by_planes
 from dolfinx_nn._core.search.walk import LONG, SHORT, seed_point, walk_point
@@ -44,12 +43,7 @@ def _walk(
             if state != UNSURE:
                 break
             load_target(cells, maps, values, cell, x)
-            for _ in range(ITERATIONS + 1):
-                linearise(maps, values, X, frames.tdim)
-                goal, converged = next_iterate(frames, maps.program, values)
-                if converged or not v.norm(v.subtract(goal, X)) ** 2 < LONGEST:
-                    break
-                X = below_apex(frames, goal)
+            invert_point(frames, maps, values, X)
             state, cell, X = judge(frames, maps.program, values, x, cell, query.rounding)
     query.cells[p] = cell
     undecided = state == MOVING or state == UNSURE
