@@ -165,6 +165,16 @@ def test_parameters_by_constant(heat):
         s.error({kappa: 1.0})
 
 
+def test_a_time_beyond_the_steps_gets_the_outer_model_s_fill_value(heat):
+    _, s = heat
+    corrected = dnn.Corrected(s, torch.nn.Linear(5, 1))
+    corrected.model.bias.data += 1.0
+    for model in (corrected, s.moved(lambda x: 0 * x)):
+        model.outside = -1.0
+        y = model([[0.7, 0.8]], X, t=torch.tensor([0.1, 0.3, -0.1]))[0]
+        assert (y == -1.0).tolist() == [False, True, True]
+
+
 def test_steady_outputs_follow_the_parameters_and_the_shape():
     case = parametric.moving(COMM)
     u, (a, *_), x = case.u, case.parameters, ufl.SpatialCoordinate(case.mesh)

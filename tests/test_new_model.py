@@ -87,6 +87,18 @@ def test_calls(model):
             call()
 
 
+def test_a_time_beyond_the_steps_gets_the_fill_value(model):
+    t = torch.tensor([-1.0, 1.0, 2.0, 2.5], dtype=torch.float64)
+    beyond = torch.tensor([True, False, False, True])
+    moved = model.moved(lambda x: 0 * x)
+    for own, fill in ((moved, 7.0), (model, -1.0)):
+        own.outside = fill
+        expected = torch.where(beyond, fill, wave(X, t, 0.3))
+        assert distance(own(LOAD, X, t, 0.3)["wave"], expected) < 1e-13
+        assert (own(LOAD, X, 2.5, 0.3)["pair"] == fill).all()
+        assert not own.grad(LOAD, X, t, 0.3)["wave"][:, beyond].any()
+
+
 def test_files_and_onnx(model, tmp_path):
     expected = wave(X, T, 0.3)
     for saved, x in ((model, X), (model.moved(lambda x: x), 2 * X)):

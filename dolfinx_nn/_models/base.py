@@ -94,11 +94,17 @@ class BaseModel(Module, Generic[Result]):
     def call(self, points: Points, order: int, **given: TensorLike) -> Result:
         """:meth:`evaluate`, for a caller's arguments, with the caller's shape and fill value."""
         points, values = prepare(self.arguments, points, given)
-        y = self.evaluate(points, order, **values)
-        self.check_shapes(y, points.x.shape[0], order, values)
-        return self.finish(points, y, order)
+        return self.finish(points, self.results(points, order, values), order)
 
-    def check_shapes(self, y: Result, n: int, order: int, values: Mapping[str, TensorLike]) -> None:
+    def results(self, points: Points, order: int, values: Mapping[str, TensorLike]) -> Result:
+        """What :meth:`evaluate` gives for prepared arguments, with its shapes checked."""
+        y = self.evaluate(points, order, **values)
+        self._check_shapes(y, points.x.shape[0], order, values)
+        return y
+
+    def _check_shapes(
+        self, y: Result, n: int, order: int, values: Mapping[str, TensorLike]
+    ) -> None:
         """Refuse what :meth:`evaluate` gave for ``n`` points, unless it is as declared."""
         results: Mapping[str, Tensor] = {self.name: y} if isinstance(y, Tensor) else y
         shapes: Mapping[str, Shape] = self.named_outputs or {self.name: self.value_shape}

@@ -414,9 +414,7 @@ class Moved(Model, Generic[M]):
         points, values = prepare(self.arguments, points, given)
         points = self._carried(points)
         field = self._movable.get(self.field, self._formulas)
-        y = field.evaluate(points, order, **values)
-        field.check_shapes(y, points.x.shape[0], order, values)
-        return self.finish(points, y, order)
+        return self.finish(points, field.results(points, order, values), order)
 
     def _carried(self, points: Points) -> Points:
         """The points in the present body, at which fields get derivatives in the displacement."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from dolfinx_nn._core.evaluate.outside import Outside
 from dolfinx_nn._core.evaluate.points import Points
 from dolfinx_nn._core.evaluate.tables import to_tensor
 from dolfinx_nn._core.geometry.regions import Region
-from dolfinx_nn._core.inputs import TensorLike
-from dolfinx_nn._models.arguments import Arguments, required
+from dolfinx_nn._core.inputs import TensorLike, as_tensor
+from dolfinx_nn._core.space import Floats
+from dolfinx_nn._models.arguments import Arguments, Shape, required
 from dolfinx_nn._models.graphs import DofGraph, graph_of
 from dolfinx_nn._models.model import Model, Moved
+from dolfinx_nn._models.time.times import is_beyond
 
 _RESERVED = frozenset(
     "x y z X Y Z time u model grad points order path name component slice bounds axes cmap limits "
@@ -91,6 +94,39 @@ class Wrapper(Model[Tensor]):
     @policy.setter
     def policy(self, policy: Outside) -> None:
         self._inner[0].policy = policy
+
+    def policy_at(self, points: Points) -> Outside:
+        """This model's policy or, at the points of a moved model around it, that model's."""
+        return self.policy if points.motion is None else points.outside
+
+    def results(self, points: Points, order: int, values: Mapping[str, TensorLike]) -> Tensor:
+        """As for any model, with the fill value for a time beyond the inner model's steps.
+
+        :meth:`evaluate` gets the first step's time instead, so it never computes with that value.
+        """
+        fill = self.policy_at(points).fill
+        steps = self._inner_steps
+        if fill is None or steps is None:
+            return super().results(points, order, values)
+        t = as_tensor(values["t"]).to(points.x.device)
+        first = float(steps[0])
+        beyond = is_beyond(t, first, float(steps[-1]))
+        within = torch.where(beyond, t.new_tensor(first), t)
+        y = super().results(points, order, {**values, "t": within})
+
+        def filled(y: Tensor, value_shape: Shape) -> Tensor:
+            rows = beyond.reshape(-1, *[1] * (len(value_shape) + order))
+            return torch.where(rows, y.new_tensor(0.0 if order else fill), y)
+
+        if isinstance(y, Tensor):
+            return filled(y, self.value_shape)
+        return {name: filled(y[name], shape) for name, shape in self.named_outputs.items()}
+
+    @property
+    def _inner_steps(self) -> Floats | None:
+        """The steps' times, if this model's ``t`` is the inner model's."""
+        time = self.arguments.get("t") if "t" in self.inner.arguments else None
+        return None if time is None else time.steps
 
     def search(self, x: TensorLike, policy: Outside | None = None) -> Points:
         """Locate points as the inner model does."""

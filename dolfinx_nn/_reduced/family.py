@@ -157,7 +157,7 @@ class Family(Wrapper):
         if self.timeline is None:
             return self._of_rows(points, order, output, None, given, weights)
         assert t is not None
-        instants = Instants(self.timeline, t.to(given.device), self.policy)
+        instants = Instants(self.timeline, t.to(given.device), self.policy_at(points))
         of_rows = partial(self._of_rows, points, order, output, instants)
         if torch.compiler.is_compiling():
             return instants.filled(of_rows(given, weights), order)

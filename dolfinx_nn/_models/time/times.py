@@ -89,25 +89,26 @@ class Times:
     def locate(self, t: Tensor, outside: Outside) -> Intervals:
         """Find the intervals. A step's own time belongs to the one that it starts."""
         low, high = accepted_range(self.first, self.last, torch.finfo(t.dtype).eps)
-        t = t.double()
         if is_plain(t) and not (t.requires_grad and torch.is_grad_enabled()):
             rows = np.empty((*t.shape, 2), np.int32)
             shares = np.empty(t.shape)
             results = rows.reshape(-1, 2), shares.reshape(-1)
-            first, last, inside = _find(*self._arrays, as_array(t).ravel(), low, high, *results)
+            times = as_array(t.double()).ravel()
+            first, last, inside = _find(*self._arrays, times, low, high, *results)
             if inside:
                 found = torch.from_numpy(rows), torch.from_numpy(shares)
                 return Intervals(*found, None, first, last, False)
-        return self._locate_by_tensors(t, low, high, outside)
+        return self._locate_by_tensors(t, outside)
 
-    def _locate_by_tensors(self, t: Tensor, low: float, high: float, outside: Outside) -> Intervals:
+    def _locate_by_tensors(self, t: Tensor, outside: Outside) -> Intervals:
         """The way for times that are out of range, differentiated, traced or on a GPU."""
-        beyond = ~((t >= t.new_tensor(low)) & (t <= t.new_tensor(high)))
+        beyond = is_beyond(t, self.first, self.last)
+        t = t.double()
         # A NaN has no nearest step.
         lost = t != t if outside.choice == "nearest" else beyond
         if outside.raises:
             self._refuse(t, lost)
-        too_late = t > t.new_tensor(high)
+        too_late = t > t.new_tensor(self.last)
         nearest = torch.where(too_late, t.new_tensor(self.last), t.new_tensor(self.first))
         t = torch.where(beyond, nearest, t)
         starts, lengths = self.on(t.device)
@@ -141,6 +142,13 @@ def accepted_range(first: float, last: float, eps: float = EPS) -> tuple[float, 
     """The times that steps from ``first`` to ``last`` cover, for times of the precision ``eps``."""
     slack = 2 * eps * max(abs(first), abs(last)) + _SUMMING_ERROR * (last - first)
     return first - slack, last + slack
+
+
+def is_beyond(t: Tensor, first: float, last: float) -> Tensor:
+    """Which times the steps from ``first`` to ``last`` do not cover. No step covers NaN."""
+    low, high = accepted_range(first, last, torch.finfo(t.dtype).eps)
+    t = t.double()
+    return ~((t >= t.new_tensor(low)) & (t <= t.new_tensor(high)))
 
 
 def _check(times: Floats) -> None:
