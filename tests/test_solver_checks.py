@@ -374,7 +374,7 @@ def test_petsc_has_no_absolute_limits(s, options):
     assert error(solve(1e-15), s.x) < 1e-8
 
 
-@pytest.mark.parametrize("poor", [1.0, 1e-4, 1e-8])
+@pytest.mark.parametrize("poor", [1.0, 1e-4, 1e-8, 1e-10])
 def test_null_pivots_hide_no_imbalance_beside_a_poor_conductor(s, poor):
     x = ufl.SpatialCoordinate(s.msh)[0]
     flux = ufl.conditional(x > 1 - 1e-9, 1, 0) - s.k * ufl.conditional(x < 1e-9, 1, 0)
@@ -384,6 +384,57 @@ def test_null_pivots_hide_no_imbalance_beside_a_poor_conductor(s, poor):
     assert np.ptp(solve(1.0).numpy()) == pytest.approx(np.ptp(held(1.0).numpy()))
     with pytest.raises(RuntimeError, match="singular"):
         solve(0.999)
+
+
+@pytest.mark.parametrize(
+    "options", [{"ksp_type": "minres", "pc_type": "jacobi"}, {"mat_mumps_icntl_24": 1}]
+)
+def test_the_rounding_of_an_offset_hides_no_imbalance(options):
+    """Only a faint radiation sets the level of this copper foil, which is 0.306 K."""
+    msh = mesh.create_interval(MPI.COMM_SELF, 20, [0, 1e-3])
+    T = fem.Function(fem.functionspace(msh, ("P", 2)))
+    v = ufl.TestFunction(T.function_space)
+    F = (400 * T.dx(0) * v.dx(0) - 1e-6 * v) * ufl.dx + 5.67e-8 * T**4 * v * ufl.ds
+    with pytest.raises(RuntimeError, match="singular"):
+        dnn.Solver(F, T, [], petsc_options=options)(guess=np.full(41, 0.3))
+
+
+@pytest.mark.parametrize("options", [{"ksp_type": "cg", "pc_type": "jacobi"}, NULL_PIVOTS])
+def test_a_singular_problem_with_an_offset_has_solutions(s, options):
+    F = (1 + 1e-9 * s.u**2) * s.diffusion * ufl.dx
+    F -= s.k * (ufl.SpatialCoordinate(s.msh)[0] - 0.5) * s.v * ufl.dx
+    solve = dnn.Solver(F, s.u, [s.k], petsc_options=options)
+    spreads = [np.ptp(solve(k, guess=np.full(49, 293.0)).numpy()) / k for k in (1e-2, 1e-7)]
+    assert spreads[1] == pytest.approx(spreads[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_derivatives_in_a_conductor_that_varies_less_than_its_rounding(mixed):
+    """A unit flux crosses three layers from a wall at 293 K. Each cell adds its resistance."""
+    msh = mesh.create_unit_interval(MPI.COMM_SELF, 6)
+    P3 = basix.ufl.element("P", "interval", 3)
+    V = fem.functionspace(msh, basix.ufl.mixed_element([P3, P3]) if mixed else P3)
+    u, v, k = fem.Function(V), ufl.TestFunction(V), fem.Function(fem.functionspace(msh, ("DG", 0)))
+    on_right = ufl.conditional(ufl.SpatialCoordinate(msh)[0] > 1 - 1e-9, 1, 0)
+    inflow = on_right * (v[1] if mixed else v) * ufl.ds
+    F = k * ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx - inflow
+    wall = fem.Function(V)
+    wall.x.array[:] = 293.0
+    dofs = fem.locate_dofs_topological(V, 0, mesh.locate_entities_boundary(msh, 0, solves.left))
+    solve = dnn.Solver(F, u, [k], [fem.dirichletbc(wall, dofs)])
+    weights = torch.tensor(fem.assemble_vector(fem.form(inflow)).array)
+    is_poor = abs(k.function_space.tabulate_dof_coordinates()[:, 0] - 0.5) < 1 / 6
+
+    def end(values):
+        return weights @ solve(values)
+
+    for jacobian, contrast, tolerance in (
+        (torch.func.jacfwd, 1e4, 1e-8),
+        (torch.func.jacrev, 1e4, 1e-9),
+        (torch.func.jacrev, 6e10, 5e-4),
+    ):
+        values = torch.tensor(np.where(is_poor, 1e13 / contrast, 1e13))
+        assert (6 * values**2 * jacobian(end)(values) + 1).abs().max() < tolerance
 
 
 def test_a_stiff_body_that_hangs_on_a_void_is_not_singular():

@@ -19,6 +19,7 @@ from dolfinx_nn._core.space import Floats
 from dolfinx_nn._fenics.solve.batches import BlockSolvable, Members
 from dolfinx_nn._fenics.solve.calls import SolveCall
 from dolfinx_nn._fenics.solve.derivatives import TEST, Term
+from dolfinx_nn._fenics.solve.equation import LOCK
 from dolfinx_nn._fenics.solve.problem import Problem
 from dolfinx_nn._fenics.solve.recording import difference, restore, save
 from dolfinx_nn._mpi.linear import OpaqueFunction
@@ -57,7 +58,10 @@ class _Derivative(OpaqueFunction):
         state, directions = _split(term, tensors)
         if term == Term(TEST, ()):
             call.equation.require_valid(_arrays(state), call.background)
-        assemble = partial(call.derivatives.assemble, term, _arrays([d for _, d in directions]))
+        vectors = _arrays([vector for _, vector in directions])
+        assemble = partial(call.derivatives.assemble, term, vectors)
+        if call.problem is not None and call.findings.loses_differences:
+            assemble = partial(call.problem.at_exact_solution, call.derivatives, term, vectors)
         return torch.from_numpy(call.equation.run(assemble, _arrays(state), call.background))
 
     @staticmethod
@@ -148,11 +152,15 @@ class _Solve(BlockSolvable):
         _boundary: Tensor,
         *values: Tensor,
     ) -> Tensor:
-        if known is not None:
-            return known.clone()
         assert call.problem is not None
         start, *arrays = _arrays([guess, *values])
-        return torch.from_numpy(call.problem.solve(arrays, start, call.background, recorded))
+        with LOCK:
+            if known is None:
+                x = call.problem.solve(arrays, start, call.background, recorded)
+            else:
+                x = known.numpy(force=True).copy()
+            call.findings.loses_differences |= call.problem.loses_differences(x)
+        return torch.from_numpy(x)
 
     @staticmethod
     def allows_block(problem: Problem, varying: Sequence[int]) -> bool:

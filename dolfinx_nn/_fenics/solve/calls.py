@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -20,6 +20,17 @@ from dolfinx_nn._fenics.solve.values import Value, ValueReader
 from dolfinx_nn._fenics.solve.variables import BlockVariable
 from dolfinx_nn._mpi.backward import exchanges
 from dolfinx_nn._mpi.collectives import raise_together
+
+
+@dataclass
+class Findings:
+    """What a call's solve has found out for its derivatives.
+
+    Attributes:
+        loses_differences: As :meth:`Problem.loses_differences` says; under ``vmap``, of any member.
+    """
+
+    loses_differences: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +49,7 @@ class SolveCall:
     rule: GradientRule
     stages: Mapping[Site | None, Derivatives]
     record: Record
+    findings: Findings = field(default_factory=Findings)
 
 
 class FormFunction:

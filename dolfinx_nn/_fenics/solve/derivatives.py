@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import cycle
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from ufl.algorithms import expand_derivatives, extract_type
 from dolfinx_nn._core.space import Floats
 from dolfinx_nn._fenics.assembly import CompiledForm
 from dolfinx_nn._fenics.dofs import Layout
+from dolfinx_nn._fenics.solve.differences import CellDifferences
 from dolfinx_nn._fenics.solve.equation import LOCK, Equation
 from dolfinx_nn._fenics.solve.forms import gateaux
 from dolfinx_nn._fenics.solve.meshes import NodeField
@@ -59,12 +62,18 @@ class Derivatives:
         equation: It has the variables.
         form: Another form of them, in place of ``F``.
         test: A variable of that form's test space, if that is not the space of ``u``.
+        differences: If given, the terms take the gradient of ``u`` from these.
     """
 
     def __init__(
-        self, equation: Equation, form: ufl.Form | None = None, test: Variable | None = None
+        self,
+        equation: Equation,
+        form: ufl.Form | None = None,
+        test: Variable | BlockVariable | None = None,
+        differences: CellDifferences | None = None,
     ) -> None:
         self._equation = equation
+        self._differences = differences
         self._form = equation.F if form is None else form
         self._compiled: dict[Term, _CompiledTerm | None] = {}
         self._holders: dict[tuple[int, int], Variable | BlockVariable] = {}
@@ -72,12 +81,15 @@ class Derivatives:
         if test is None and not equation.unknown.blocks:
             self._test = ConstantVariable(fem.Constant(equation.meshes[0], 1.0))
 
+    @cached_property
+    def by_differences(self) -> Derivatives:
+        """The same terms, with the gradient of ``u`` from its :class:`CellDifferences`."""
+        differences = CellDifferences(self._equation.unknown.symbols)
+        return Derivatives(self._equation, self._form, self._test, differences)
+
     def vanishes(self, term: Term) -> bool:
         """Whether the term is zero in every state."""
-        with LOCK:
-            if term not in self._compiled:
-                self._compiled[term] = self._compile(term)
-        return self._compiled[term] is None
+        return self._compiled_term(term) is None
 
     def assemble(self, term: Term, directions: Sequence[Floats]) -> Floats:
         """A term that does not vanish, in the loaded state.
@@ -88,8 +100,10 @@ class Derivatives:
         Raises:
             RuntimeError: If a derivative along finite directions is not finite.
         """
-        compiled = self._compiled[term]
+        compiled = self._compiled_term(term)
         assert compiled is not None
+        if self._differences is not None:
+            self._differences.update()
         for holder, values in zip(compiled.directions, directions):
             holder.write(values)
         vector = self._vector(compiled.form, term.free)
@@ -103,10 +117,24 @@ class Derivatives:
             )
         return vector
 
+    def with_remainder(self, term: Term, directions: Sequence[Floats], remainder: Floats) -> Floats:
+        """A term ``G`` at ``u + δ``, for a ``δ`` that rounding would lose: ``G(u) + G'(u) δ``."""
+        position = bisect(term.along, 0)
+        slope = Term(term.free, (*term.along[:position], 0, *term.along[position:]))
+        along = [*directions[:position], remainder, *directions[position:]]
+        vector = self.assemble(term, directions)
+        return vector if self.vanishes(slope) else vector + self.assemble(slope, along)
+
     def jacobian_times(self, x: Floats, transposed: bool) -> Floats:
         """The product of the loaded state's Jacobian, or its transpose, with owned DOFs."""
         term = Term(0, (TEST,)) if transposed else Term(TEST, (0,))
         return np.zeros_like(x) if self.vanishes(term) else self.assemble(term, [x])
+
+    def _compiled_term(self, term: Term) -> _CompiledTerm | None:
+        with LOCK:
+            if term not in self._compiled:
+                self._compiled[term] = self._compile(term)
+        return self._compiled[term]
 
     def _are_finite(self, arrays: Sequence[Floats]) -> bool:
         return not any_rank(self._equation.comm, not all(np.isfinite(a).all() for a in arrays))
@@ -158,6 +186,8 @@ class Derivatives:
             if form.empty():
                 return None
         form = _with_finite_logarithms(form)
+        if self._differences is not None:
+            form = self._differences.substituted(form)
         # UFL takes derivatives in the coordinates only as the outermost ones.
         if mesh_directions:
             return _CompiledTerm(shape_derivative(form, mesh_directions, equation, layout), holders)

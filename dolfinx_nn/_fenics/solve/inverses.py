@@ -92,7 +92,7 @@ class IterativeInverse:
         The rounding of the large rows can then hide from the iteration what the small ones decide,
         such as the level of a very good conductor inside a poor one.
         """
-        return contrast(self._matrix, self._components, self._fixed) > _HIGH_CONTRAST
+        return bool(contrasts(self._matrix, self._components, self._fixed).max() > _HIGH_CONTRAST)
 
     def matrix_changed(self, keep_factors: bool) -> None:
         """Say that the matrix has new entries. No transposed solve may follow."""
@@ -152,11 +152,11 @@ class IterativeInverse:
 Inverse = DirectInverse | IterativeInverse
 
 
-def contrast(matrix: FormMatrix, components: Components, fixed: NDArray[np.bool_]) -> float:
-    """The largest ratio of two free diagonal entries of one component, zeros aside. Collective."""
+def contrasts(matrix: FormMatrix, components: Components, fixed: NDArray[np.bool_]) -> Floats:
+    """Each component's largest ratio of two free diagonal entries, zeros aside. Collective."""
     diagonal = np.where(fixed, 0.0, matrix.diagonal())
     reciprocals = np.divide(1.0, diagonal, out=np.zeros_like(diagonal), where=diagonal != 0)
-    return float((components.sizes(diagonal) * components.sizes(reciprocals)).max())
+    return np.maximum(components.sizes(diagonal) * components.sizes(reciprocals), 1.0)
 
 
 def _solver_of_transpose(matrix: FormMatrix, configure: Configure) -> LinearSolver:

@@ -17,7 +17,7 @@ from dolfinx_nn._fenics.solve.accuracy import CONTRACTION, LEAST_ACCURACY, Compo
 from dolfinx_nn._fenics.solve.derivatives import Derivatives
 from dolfinx_nn._fenics.solve.equation import Equation
 from dolfinx_nn._fenics.solve.fallback import Fallback
-from dolfinx_nn._fenics.solve.inverses import DirectInverse, Inverse, contrast
+from dolfinx_nn._fenics.solve.inverses import DirectInverse, Inverse, contrasts
 from dolfinx_nn._fenics.solve.methods import methods
 from dolfinx_nn._fenics.solve.options import PetscOptions
 from dolfinx_nn._fenics.solve.variables import as_variable, is_among
@@ -36,6 +36,9 @@ _ROW_ROUNDING = 1e-14
 _NOTABLE_ROUNDING = 1e-12
 # The loads of a singular problem may be out of balance by this share of its softest rows.
 _IMBALANCE = 1e-8
+# A derivative may lose up to this share to the solution's rounding. It is a tenth of
+# LEAST_ACCURACY, since the estimate of that loss is rough.
+_LOST_SHARE = 1e-6
 # The first steps of the power method only bring the components to matching units.
 _POWER_STEPS = 3
 # Refinement by the form has stalled if a correction is more than this share of the one before.
@@ -46,6 +49,10 @@ _SINGULAR = (
     "The Jacobian is singular, or too ill-conditioned for float64. Is a Dirichlet condition "
     "missing, or does a coefficient vanish? If a pressure or a rigid motion is meant to be free, "
     "pass it as nullspace."
+)
+_NO_SOLUTION = (
+    "The Jacobian is singular to the precision of float64, and the problem then has no solution "
+    "for these data. Do the loads balance, and does as much flow out as flows in?"
 )
 
 
@@ -262,25 +269,61 @@ class Jacobian:
             )
         self._regular_by = self.inverse
 
-    def require_compatible(self, residual: Floats, x: Floats) -> None:
-        """Raise a ``SolveError`` unless ``x`` also solves the equations that MUMPS has dropped.
+    def may_have_skipped_equations(self, x: Floats) -> bool:
+        """Whether a small correction of ``x`` can leave some equations unsolved.
 
-        No correction shows their residual. At a very high contrast they may not be dependent at
-        all, and their residual is then lost in rounding.
+        MUMPS may have dropped them as dependent. An iteration may not have seen their residual
+        beside the rounding of an offset, unless it has proved the matrix to be regular.
         """
+        if self.inverse.solver.null_pivots():
+            return True
+        return self._regular_by is not self.inverse and self.components.has_offset(x)
+
+    def require_solved(self, residual: Floats, x: Floats, share: float) -> None:
+        """Raise a ``SolveError`` unless a small correction of ``x`` removes its whole residual.
+
+        The rounding of ``x`` leaves a residual that can hide an imbalance of the loads. A
+        correction that is kept apart from ``x`` removes that part, and leaves the imbalance.
+
+        Args:
+            residual: The form's own, at ``x``.
+            x: The solution.
+            share: The tolerance of the solve.
+        """
+        components = self.components
         fixed = self._equation.fixed
-        ratio = contrast(self.matrix, self.components, fixed)
-        if _EPS * ratio > LEAST_ACCURACY:
+        ratios = contrasts(self.matrix, components, fixed)
+        # Beyond this contrast, MUMPS drops equations that are not dependent.
+        if _EPS * ratios.max() > LEAST_ACCURACY:
             raise SolveError(_SINGULAR)
-        # A dependent equation also collects the rounding of all the others.
-        share = _IMBALANCE / max(ratio, 1) + _ROUNDING_MARGIN * _EPS * self.comm.allreduce(len(x))
-        sizes = self.components.sizes
-        rows = np.where(fixed, 0.0, self._row_sizes(sizes(x), transposed=False))
-        if not (sizes(np.where(fixed, 0.0, residual)) <= share * sizes(rows)).all():
-            raise SolveError(
-                "The Jacobian is singular, and the problem has no solution for these data. Do the "
-                "loads balance, and does as much flow out as flows in?"
-            )
+        loads = components.sizes(self.matrix.times(np.where(fixed, 0.0, x)))
+        # A dependent equation collects the rounding of all the others.
+        rounding = _ROUNDING_MARGIN * _EPS * self.comm.allreduce(len(x)) * loads
+        step = np.zeros_like(x)
+        for _ in range(_MAX_CORRECTIONS):
+            left = np.where(fixed, 0.0, residual - self.matrix.times(step))
+            variations = components.variations(x) + components.variations(step)
+            rows = np.where(fixed, 0.0, self._row_sizes(variations, transposed=False))
+            allowed = max(share, _IMBALANCE) * components.sizes(rows) / ratios + rounding
+            if (components.sizes(left) <= allowed).all():
+                break
+            step += self.apply_inverse(left)
+        else:
+            raise SolveError(_NO_SOLUTION)
+        sizes = components.sizes(step)
+        large = sizes > max(share, LEAST_ACCURACY) * components.sizes(x)
+        if large.any() and (sizes > self.rounding(x))[large].any():
+            raise SolveError(_SINGULAR)
+
+    def loses_differences(self, x: Floats) -> bool:
+        """Whether the rounding of ``x`` may be notable beside its variation in the stiffest part.
+
+        Under one flux, that part varies less than the whole by the contrast of the matrix.
+        """
+        components = self.components
+        ratios = contrasts(self.matrix, components, self._equation.fixed)
+        rounding = _EPS * components.sizes(x)
+        return bool((ratios * rounding > _LOST_SHARE * components.variations(x)).any())
 
     def _guarded(self, work: Callable[[], T]) -> T:
         assembled = self._assembled

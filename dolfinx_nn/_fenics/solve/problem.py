@@ -9,6 +9,7 @@ import numpy as np
 
 from dolfinx_nn._core.space import Floats
 from dolfinx_nn._fenics.matrices import SolveError
+from dolfinx_nn._fenics.solve.derivatives import TEST, Derivatives, Term
 from dolfinx_nn._fenics.solve.equation import Background, Equation
 from dolfinx_nn._fenics.solve.forms import is_linear, jacobian
 from dolfinx_nn._fenics.solve.jacobian import Jacobian
@@ -128,6 +129,23 @@ class Problem:
 
         return self.equation.run(work, state, background)
 
+    def loses_differences(self, x: Floats) -> bool:
+        """Whether the derivatives at the last solve's result need :meth:`at_exact_solution`."""
+        return not self.equation.sites.uses and self._jacobian.loses_differences(x)
+
+    def at_exact_solution(
+        self, derivatives: Derivatives, term: Term, directions: Sequence[Floats]
+    ) -> Floats:
+        """A term at the solution of which the loaded state holds the rounded DOFs.
+
+        In a very good conductor, ``u`` may vary by less than its rounding. One more Newton
+        correction, which is kept apart from ``u``, then holds that variation.
+        """
+        exact = derivatives.by_differences
+        self._jacobian.update()
+        residual = self._projection().balanced(exact.assemble(Term(TEST, ()), []))
+        return exact.with_remainder(term, directions, -self._unchecked_solve(residual))
+
     def has_one_matrix(self, varying: Iterable[int]) -> bool:
         """Whether the Jacobian is the same in states that differ in these variables."""
         return not any(map(self._jacobian.depends_on, varying))
@@ -190,7 +208,7 @@ class Problem:
         x = boundary - self._jacobian.solve(load, start=start)
         if self._jacobian.components.has_offset(x) or self._jacobian.is_ill_conditioned:
             x = self._jacobian.refined_by_form(x, partial(self._form_residual, projection))
-        self._check_dropped_equations(x)
+        self._check_skipped_equations(x, projection, self._options.linear_tolerance)
         return self._unpinned(x, boundary, projection)
 
     def _unpinned(self, x: Floats, boundary: Floats, projection: Projection) -> Floats:
@@ -204,10 +222,9 @@ class Problem:
         self.nullspace.require_balance(projection, x, self._form.owned_vector(), rounding)
         return x
 
-    def _check_dropped_equations(self, x: Floats) -> None:
-        if self._jacobian.inverse.solver.null_pivots():
-            self.equation.unknown.write(x)
-            self._jacobian.require_compatible(self._form.owned_vector(), x)
+    def _check_skipped_equations(self, x: Floats, projection: Projection, share: float) -> None:
+        if self._jacobian.may_have_skipped_equations(x):
+            self._jacobian.require_solved(self._form_residual(projection, x), x, share)
 
     def _form_residual(self, projection: Projection, x: Floats) -> Floats:
         self.equation.unknown.write(x)
@@ -221,7 +238,7 @@ class Problem:
             residual.load(x)
             self._jacobian.update()
         self._jacobian.check_regularity()
-        self._check_dropped_equations(x)
+        self._check_skipped_equations(x, projection, self._options.newton_tolerance)
         return self._unpinned(x, boundary, projection)
 
     def _iterate(self, residual: LiftedResidual, start: Floats) -> Floats:
