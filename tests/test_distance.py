@@ -206,19 +206,34 @@ def test_a_kink_that_moves_has_the_right_derivative_or_none():
     assert slope(1, "L2") == pytest.approx(-(0.57**2), rel=0.01)
     assert slope(2, "H1") == pytest.approx(-(0.57**4) - 4 * 0.57**2, rel=0.01)
     assert slope(1, "H1", zero.coefficients).sum() == pytest.approx(-(0.57**2), rel=0.01)
-    with pytest.raises(RuntimeError, match="move with its parameters"):
+    with pytest.raises(RuntimeError, match="jumps move"):
         slope(1, "H1")
     hat = dnn.to_torch(function(meshes.box(COMM, "triangle", 4), lambda x: abs(x[0] - 0.5)))
     hat.outside = "nearest"
     layers = torch.nn.Linear(2, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1)
     corrected = dnn.Corrected(zero, torch.nn.Sequential(*layers).double())
     torch.nn.init.normal_(layers[0].weight)
-    for b in (lambda x: hat(x - c), corrected):
-        dnn.distance(zero, b, "L2").backward()
-        with pytest.raises(RuntimeError, match="move with its parameters"):
+    dnn.distance(zero, corrected, "L2").backward()
+    hidden = hat.moved(lambda x: (c - 0.43) * torch.ones_like(x))
+    for b in (
+        corrected,
+        lambda x: hidden(x),
+        lambda x: torch.sin(10 * x[:, 1]) + 1e-3 * (x[:, :1] - c).norm(dim=1),
+    ):
+        with pytest.raises(RuntimeError, match="jumps move"):
             dnn.distance(zero, b, "H1").backward()
-    dnn.distance(zero, lambda x: hat(x), "H1").backward()
+    with pytest.raises(RuntimeError, match="jumps move"):
+        dnn.distance(zero, lambda x: (x[:, 0] < c).double()).backward()
     # The kinks of a grid stay where they are.
     values, mask = torch.rand(4, 4, dtype=torch.float64), torch.ones(4, 4, dtype=torch.bool)
     size = dnn.distance(zero, dnn.from_grid(c * values, zero.bounds, mask), "H1")
     assert torch.autograd.grad(size, c)[0] == pytest.approx(size.item() / 0.43)
+
+
+def test_a_derivative_that_nearly_cancels_at_a_kink():
+    line = dnn.to_torch(function(meshes.box(COMM, "triangle", 3), lambda x: x[0]))
+    c = torch.tensor(0.57, dtype=torch.float64, requires_grad=True)
+    square = dnn.distance(line, lambda x: 0.2 + (x[:, 0] - c).abs()) ** 2
+    exact = ((c + 0.2) ** 3 + (c - 0.2) ** 3) / 6 + (1 - c) * (c - 0.2) ** 2
+    (found,), (expected,) = (torch.autograd.grad(y, c) for y in (square, exact))
+    assert found.item() == pytest.approx(expected.item(), rel=0.01)

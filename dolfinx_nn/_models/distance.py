@@ -8,7 +8,8 @@ the balance heuristic of Veach and Guibas.
 from __future__ import annotations
 
 import math
-from typing import cast
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,18 +22,23 @@ from dolfinx_nn._core.pytorch import untracked_array
 from dolfinx_nn._core.search.index import INSIDE
 from dolfinx_nn._models.arguments import for_all_points, required
 from dolfinx_nn._models.callables import PointFunction, as_field, with_gradient
-from dolfinx_nn._models.corrected import Corrected
+from dolfinx_nn._models.derivative_control import controlled_integral
 from dolfinx_nn._models.fit import check_norm
 from dolfinx_nn._models.integration import integral
 from dolfinx_nn._models.model import Model, Moved
+from dolfinx_nn._models.moving_rules import carried
 from dolfinx_nn._models.network import Network
-from dolfinx_nn._models.smoothness import JumpCheck
+from dolfinx_nn._models.smoothness import Smoothness
+from dolfinx_nn._models.sources import Steps, perturbed, sources_of
 
 _MOST_UNCOVERED = 0.1
 """Two meshes of one curved body differ by less: an octagon lacks a tenth of its disc."""
 _WIDEST_GAP = 0.25
 """As a share of the longest cell: a chord of a quarter circle misses the arc by less."""
 _COVERAGE_POINTS = 4096
+_NEAREST = Outside("nearest")
+_TRIAL_POINTS = 64
+"""A call at so many shows which tensors the fields read."""
 
 
 def distance(
@@ -62,8 +68,12 @@ def distance(
         a, b = b, a
     _check_fields(a, b, list(arguments))
     f = _SquaredDifference(a, b, norm, arguments)
-    degree = 2 * max(model.degree for model in f.models)
-    square = integral(f, f.meshes, f.ranks, degree) + f.guard()
+    sources, eps = f.sources_and_eps()
+    if sources:
+        square = controlled_integral(f, sources, Smoothness(f.entries, a, f.ranks, eps), eps)
+    else:
+        square = integral(f, f.meshes, f.ranks, f.degree)
+    square = square + f.guard()
     # The root's derivative is infinite at zero.
     is_positive = square > 0
     return torch.where(is_positive, torch.where(is_positive, square, 1.0).sqrt(), square)
@@ -95,6 +105,7 @@ class _SquaredDifference:
         models: ``a``, and ``b`` if that is a model.
         meshes: Those that supply points.
         ranks: A mesh that is spread over ranks, if any is.
+        degree: Its own, if the models are polynomials.
     """
 
     def __init__(
@@ -105,6 +116,7 @@ class _SquaredDifference:
         self._orders = range(2 if norm == "H1" else 1)
         self._arguments = arguments
         self.models = [a, b] if isinstance(b, Model) else [a]
+        self.degree = 2 * max(model.degree for model in self.models)
         domains = [model.current_domain() for model in self.models]
         # This refuses a surrogate whose body depends on its parameters.
         self._regions = [model.region(None, None, False) for model in self.models]
@@ -113,33 +125,54 @@ class _SquaredDifference:
         if not self.ranks.agree("a distance", domains[0].checksum != domains[-1].checksum)[0]:
             self.meshes = domains[:1]
         self._uncovered = self._uncovered_share(self.models[1]) if self.meshes[1:] else 0.0
-        self._checks = self._jump_check(a), self._jump_check(b)
 
-    def __call__(self, mesh: int, x: Tensor, weights: Tensor) -> Tensor:
+    def __call__(self, mesh: int, x: Tensor, weights: Tensor, steps: Steps = ()) -> Tensor:
         """``(*batch, n)``: the weighted squares at points that one of the meshes has supplied."""
         x = x.to(self._a.device)
         weights = weights.to(x.device)
+        terms_at = partial(self._terms_after, steps) if steps else self._terms
         if len(self.meshes) == 1:
-            return self._terms(x, weights)
+            return terms_at(x, weights)
         shares = self._shares(mesh, x)
         rows = shares.nonzero()[:, 0]
-        terms = self._terms(x[rows], (weights * shares)[rows])
+        terms = terms_at(x[rows], (weights * shares)[rows])
         return terms.new_zeros((*terms.shape[:-1], len(x))).index_copy(-1, rows, terms)
 
-    def guard(self) -> Tensor | float:
-        """Zero. Its derivative raises where that in a displacement would be wrong.
+    def entries(self, x: Tensor) -> list[Tensor]:
+        """``(n, m)`` for each field: its real numbers that enter the integrand at points."""
 
-        The points move with ``a``, so they do not notice that they cross a jump of ``b``.
+        def columns(order: int, y: Tensor) -> Tensor:
+            y = y.movedim(-1 - len(self._a.value_shape) - order, 0)[..., None]
+            y = torch.stack([y.real, y.imag], -1) if y.is_complex() else y
+            return y.flatten(1).to(x)
+
+        return [torch.cat(list(map(columns, self._orders, ys)), 1) for ys in self._both_fields(x)]
+
+    def sources_and_eps(self) -> tuple[list[Tensor], float]:
+        """The tensors whose derivatives may notice a jump or a kink, and the fields' precision."""
+        region = self._regions[0]
+        count = _TRIAL_POINTS if len(region) else 0
+        x = torch.from_numpy(region.sample(count, False, np.random.default_rng(0)).x)
+        fields: list[list[Tensor]] = []
+        read = sources_of(lambda: fields.extend(self._both_fields(x.to(self._a.device))))
+        # A network is linear in its coefficients.
+        linear = {id(p) for m in self.models if isinstance(m, Network) for p in m.parameters()}
+        sources = [tensor for tensor in read if id(tensor) not in linear]
+        dtypes = [torch.result_type(y, 1.0) for y in [*sources, *(ys[0] for ys in fields)]]
+        roundings = [torch.finfo(dtype).eps for dtype in dtypes]
+        return sources, max(*roundings, *(model.eps for model in self.models))
+
+    def guard(self) -> Tensor | float:
+        """Zero. Its derivative in a displacement raises if one mesh would slide over the other.
+
+        That follows from the meshes, however thin their cells or the gaps between them are.
         """
         b = self._b
         is_continuous = isinstance(b, Network) and b.is_continuous and len(self._orders) == 1
-        if not isinstance(b, Model):
-            check = cast(JumpCheck, self._checks[1]).require_smooth
-        elif self._move_together() or (is_continuous and not self._uncovered):
+        is_covered = is_continuous and not self._uncovered
+        if not isinstance(b, Model) or self._move_together() or is_covered:
             return 0.0
-        else:
-            check = _refuse_shape_derivative
-        zeros = [torch.as_tensor(model.guard_displacement(check)) for model in self.models]
+        zeros = [torch.as_tensor(m.guard_displacement(_refuse_sliding)) for m in self.models]
         return sum(zero.to(self._a.device) for zero in zeros)
 
     def _move_together(self) -> bool:
@@ -147,34 +180,24 @@ class _SquaredDifference:
         first, second = (m.displacement if isinstance(m, Moved) else None for m in self.models)
         return len(self.meshes) == 1 and first is second
 
-    def _jump_check(self, field: Model | PointFunction) -> JumpCheck | None:
-        """That of a function, or of a model that holds a module of the user's."""
-        a = self._a
-        if not isinstance(field, Model):
-            return JumpCheck(field, a.value_shape, self._orders, self.meshes[0], a.device)
-        if not any(isinstance(part, Corrected) for part in field.modules()):
-            return None
+    def _both_fields(self, x: Tensor) -> list[list[Tensor]]:
+        """The values and any gradients of each."""
+        return [self._values(self._a, self._a.search(x, _NEAREST)), self._other_values(x, _NEAREST)]
 
-        def first(x: Tensor) -> Tensor:
-            (y,) = self._values(field, field.search(x, Outside("nearest")), range(1))
-            return y.reshape(-1, len(x), *a.value_shape)[0]
+    def _terms_after(self, steps: Steps, x: Tensor, weights: Tensor) -> Tensor:
+        """The terms after a change of some tensors, or before it if that is out of range."""
+        before = self._a.current_domain()
+        with perturbed(steps), suppress(ValueError):
+            return self._terms(*carried(before, self._a.current_domain(), x, weights), _NEAREST)
+        return self._terms(x, weights)
 
-        return JumpCheck(first, a.value_shape, self._orders, field.current_domain(), field.device)
-
-    def _terms(self, x: Tensor, weights: Tensor) -> Tensor:
+    def _terms(self, x: Tensor, weights: Tensor, outside: Outside | None = None) -> Tensor:
         a = self._a
         if isinstance(a, Moved):
             x, weights = a.following(x, weights)
-        points = a.search(x)
-        ours = self._values(a, points, self._orders)
-        if isinstance(self._b, Model):
-            theirs = self._values(self._b, self._b.search(x), self._orders)
-        else:
-            with self.ranks.together("calling a function"):
-                theirs = self._function_values(x)
-        for values, check in zip((ours, theirs), self._checks):
-            if check is not None:
-                values[:] = map(check.guarded, values)
+        points = a.search(x, outside)
+        ours = self._values(a, points)
+        theirs = self._other_values(x, outside)
         squares = []
         for order in self._orders:
             difference = ours[order] - theirs[order].to(x.device)
@@ -184,17 +207,20 @@ class _SquaredDifference:
             squares.append(difference[..., None].flatten(-1 - axes).abs().square().sum(-1))
         return weights * sum(squares)
 
-    def _values(self, model: Model, points: Points, orders: range) -> list[Tensor]:
+    def _values(self, model: Model, points: Points) -> list[Tensor]:
         own = {name: v for name, v in self._arguments.items() if name in model.arguments}
         values = for_all_points(model.arguments, own)
-        results = [model.call(points, order, **values) for order in orders]
+        results = [model.call(points, order, **values) for order in self._orders]
         # The squares of float32 could overflow or vanish.
         return [y.to(torch.promote_types(y.dtype, torch.float64)) for y in results]
 
-    def _function_values(self, x: Tensor) -> list[Tensor]:
-        if len(self._orders) == 1:
-            return [as_field(self._b, x, self._a.value_shape)]
-        return with_gradient(self._b, x, self._a.value_shape)
+    def _other_values(self, x: Tensor, outside: Outside | None) -> list[Tensor]:
+        if isinstance(self._b, Model):
+            return self._values(self._b, self._b.search(x, outside))
+        with self.ranks.together("calling a function"):
+            if len(self._orders) == 1:
+                return [as_field(self._b, x, self._a.value_shape)]
+            return with_gradient(self._b, x, self._a.value_shape)
 
     def _tangential(self, gradients: Tensor, points: Points) -> Tensor:
         """The part of gradients that lies along the curve or surface of ``a``."""
@@ -260,7 +286,7 @@ class _SquaredDifference:
         return share
 
 
-def _refuse_shape_derivative() -> None:
+def _refuse_sliding() -> None:
     raise RuntimeError(
         "Between different meshes or displacements, a distance has a derivative in a "
         "displacement only in L2, from a moved model to a continuous Network that covers it. For "

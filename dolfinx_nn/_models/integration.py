@@ -1,4 +1,4 @@
-"""Integrate a function that is not negative and may be rough, to a known error.
+"""Integrate a function that may be rough, to a known error.
 
 Gauss rules are biased where a function jumps within cells, and so is their error estimate. Random
 points have no bias, and their spread gives the error. So the method is stratified sampling, in
@@ -24,6 +24,8 @@ from dolfinx_nn._core.space import Floats, Mask
 
 Integrand = Callable[[int, Tensor, Tensor], Tensor]
 """From a mesh's number and ``(n, gdim)`` points with their weights to ``(*batch, n)`` terms."""
+Scales = Callable[[Tensor], Tensor]
+"""From integrals to the sizes with which their errors are compared."""
 
 _DEVIATION = 0.004
 """The relative standard deviation of an integral. Five of these change its root by 1%."""
@@ -46,6 +48,10 @@ _SHORTEST = 1e-14
 _POINTS_PER_CALL = 1 << 16
 
 
+class UnsettledError(RuntimeError):
+    """The estimates of an integral do not converge."""
+
+
 class _Sample(NamedTuple):
     """Each stratum's part of the integrals, and its variance. Both are ``(*batch, nstrata)``."""
 
@@ -53,7 +59,9 @@ class _Sample(NamedTuple):
     variances: Tensor
 
 
-def integral(f: Integrand, meshes: Sequence[Domain], ranks: Domain, degree: int) -> Tensor:
+def integral(
+    f: Integrand, meshes: Sequence[Domain], ranks: Domain, degree: int, scales: Scales = torch.abs
+) -> Tensor:
     """``(*batch,)``: the sum of a function's integrals over some meshes. Collective.
 
     Args:
@@ -61,43 +69,40 @@ def integral(f: Integrand, meshes: Sequence[Domain], ranks: Domain, degree: int)
         meshes: One or more. On a single one, a Gauss rule is tried first.
         ranks: The mesh whose ranks share the work.
         degree: That of the function, if it is a polynomial in each cell.
+        scales: For a function that changes its sign, whose integral may vanish.
 
     Raises:
-        RuntimeError: If the estimates do not settle.
+        UnsettledError: If the estimates do not settle.
     """
     sampler = _Sampler(f, meshes, ranks)
-    with torch.no_grad():
-        samples = sampler.draw()
-    previous, previous_variance = sampler.totals(samples)
-    if len(meshes) == 1:
-        value = _by_gauss_rules(partial(f, 0), meshes[0], ranks, degree)
-        if value is not None and _agree(value, previous, previous_variance):
-            return value
     most = sampler.count() + _MOST_ADDED_STRATA
-    while sampler.refine(samples, most):
-        samples = sampler.draw()
-        value, variance = sampler.totals(samples)
-        is_noisy = (variance > (_DEVIATION * value) ** 2).any()
-        if not is_noisy and _agree(value, previous, variance + previous_variance):
+    may_use_gauss = len(meshes) == 1
+    while (samples := sampler.refined(scales, most)) is not None:
+        previous, previous_variance = sampler.totals(samples)
+        if may_use_gauss:
+            value = _by_gauss_rules(partial(f, 0), meshes[0], ranks, degree, scales)
+            if value is not None and _agree(value, previous, previous_variance, scales(value)):
+                return value
+            may_use_gauss = False
+        value, variance = sampler.totals(sampler.draw())
+        is_noisy = (variance > (_DEVIATION * scales(value)) ** 2).any()
+        if not is_noisy and _agree(value, previous, variance + previous_variance, scales(value)):
             return value
         sampler.halve_all()
-        with torch.no_grad():
-            samples = sampler.draw()
-        previous, previous_variance = sampler.totals(samples)
-    raise RuntimeError(
+    raise UnsettledError(
         "The integral does not settle to 1%. It may be infinite, as the H1 norm is at a point "
         "load. Or it comes from a very thin layer, as between two interfaces that almost coincide."
     )
 
 
-def _agree(a: Tensor, b: Tensor, variance: Tensor) -> bool:
+def _agree(a: Tensor, b: Tensor, variance: Tensor, scales: Tensor) -> bool:
     """Whether no estimates contradict each other. NaN contradicts nothing, so it is returned."""
-    rounding = _GAUSS_AGREEMENT**2 * a
+    rounding = _GAUSS_AGREEMENT**2 * scales
     return not ((a - b).abs() > _MOST_DEVIATIONS * variance.sqrt() + rounding).any()
 
 
 def _by_gauss_rules(
-    f: Callable[[Tensor, Tensor], Tensor], mesh: Domain, ranks: Domain, degree: int
+    f: Callable[[Tensor, Tensor], Tensor], mesh: Domain, ranks: Domain, degree: int, scales: Scales
 ) -> Tensor | None:
     """The integrals by the better of two rules, if those agree cell by cell."""
     if mesh.total_cells * (degree // 2 + 3) ** mesh.tdim > _MOST_GAUSS_POINTS:
@@ -117,7 +122,7 @@ def _by_gauss_rules(
     fine = by_cell(degree + 4)
     value = ranks.total(fine.sum(-1))
     change = ranks.total((fine.detach() - coarse).abs().sum(-1))
-    return None if (change > _GAUSS_AGREEMENT * value).any() else value
+    return None if (change > _GAUSS_AGREEMENT * scales(value)).any() else value
 
 
 def _slices(n: int, count: int, ranks: Domain) -> list[slice]:
@@ -170,16 +175,17 @@ class _Sampler:
         return self._ranks.total(sums), self._ranks.total(variances)
 
     @torch.no_grad()
-    def refine(self, samples: list[_Sample], most: int) -> bool:
-        """Halve strata until a sample is accurate. Say whether that succeeded with ``most``."""
+    def refined(self, scales: Scales, most: int) -> list[_Sample] | None:
+        """Halve strata until a sample is accurate, and give that. None if ``most`` are too few."""
+        samples = self.draw()
         while (count := self.count()) <= most:
             value, variance = self.totals(samples)
-            is_noisy = variance > _RESERVE * (_DEVIATION * value) ** 2
+            is_noisy = variance > _RESERVE * (_DEVIATION * scales(value)) ** 2
             largest_variance = torch.where(is_noisy, variance / count, math.inf)[..., None]
-            largest_sum = _LARGEST_SHARE * value[..., None]
+            largest_sum = _LARGEST_SHARE * scales(value)[..., None]
             marks = []
             for sums, variances in samples:
-                marked = (variances > largest_variance) | (sums > largest_sum)
+                marked = (variances > largest_variance) | (sums.abs() > largest_sum)
                 marks.append(untracked_array(marked[None].flatten(0, -2).any(0)))
             lengths = [
                 strata.select(marked).lengths(mesh.mesh.cell).max(axis=0)
@@ -189,9 +195,9 @@ class _Sampler:
             nshort = int((own < _SHORTEST).sum())
             any_marked, too_short = self._ranks.agree("halving", len(own), nshort)
             if too_short or not any_marked:
-                return not too_short
+                return None if too_short else samples
             samples = [self._halve(k, marks[k], sample) for k, sample in enumerate(samples)]
-        return False
+        return None
 
     def _halve(self, number: int, marked: Mask, sample: _Sample) -> _Sample:
         """Halve some strata of one mesh, and replace their part of its sample."""

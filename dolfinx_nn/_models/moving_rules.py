@@ -25,11 +25,24 @@ def following_nodes(
     """
     if is_eager() and not nodes.requires_grad:
         return (x, weights) if normals is None else (x, weights, normals)
+    return _displaced(domain, nodes - nodes.detach(), x, weights, normals)
+
+
+def carried(before: Domain, after: Domain, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """A rule within cells, from one state of a body to another. Collective."""
+    if after is not before:
+        x, weights = _displaced(before, x.new_tensor(after.mesh.x - before.mesh.x), x, weights)
+    return x, weights
+
+
+def _displaced(
+    domain: Domain, shifts: Tensor, x: Tensor, weights: Tensor, normals: Tensor | None = None
+) -> tuple[Tensor, ...]:
     points = domain.locate(x, Outside("nearest"), x.device)
     identity = torch.eye(x.shape[1], dtype=torch.float64, device=x.device)
     # Each point lies in the mesh, whatever rounding says.
     points = points.on_mesh(points.x)
-    change = (nodes - nodes.detach()).flatten()
+    change = shifts.flatten()
     F = identity + points.field(domain.node_basis, change, 1)
     P = domain.projectors(points)
     if normals is not None:
@@ -39,7 +52,9 @@ def following_nodes(
     G = T.mT @ T + identity - P
     growth = torch.linalg.det(G).sqrt()
     x = x + points.field(domain.node_basis, change, 0).to(x.dtype)
-    weights = weights * (growth / growth.detach()).to(x.dtype)
+    # Rounding must not change the weights of a body at rest.
+    at_rest = torch.linalg.det(P.mT @ P + identity - P).sqrt()
+    weights = weights * (growth / at_rest).to(x.dtype)
     if normals is None:
         return x, weights
     outward = F @ n

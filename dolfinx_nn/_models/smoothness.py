@@ -1,162 +1,207 @@
-"""Find out whether a user's function jumps within a body, which autograd would not notice.
+"""Find the jumps and kinks of fields within a body, and the tensors that move a jump.
 
-Along a short segment, the change of a smooth function is the integral of its slope. So the test
-compares the two on many random segments, with Simpson's rule for the integral.
+If a jump moves, an integral's derivative has a term on the jump, which autograd misses.
+
+The search is bisection on random segments, led by fourth differences. When a segment is halved,
+that of a smooth field falls by 16, that at a kink by 2, and that at a jump stays. Once a jump is
+enclosed closely, any motion takes it out of its segment. So a small change of a tensor shows
+whether that moves it, whatever operations lie in between. A jump on a facet enters a segment beside
+that facet instead.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from dolfinx_nn._core.evaluate.domain import Domain
-from dolfinx_nn._core.geometry.strata import Strata
-from dolfinx_nn._models.arguments import Shape
-from dolfinx_nn._models.callables import PointFunction, as_field, with_gradient
-from dolfinx_nn._models.guard import guarded
-from dolfinx_nn._models.pointwise import SAMPLE_POINTS
+from dolfinx_nn._core.pytorch import untracked_array
+from dolfinx_nn._core.space import Floats, Mask
+from dolfinx_nn._models.base import BaseModel
+from dolfinx_nn._models.segments import Segments, beside_facets, random_segments
+from dolfinx_nn._models.sources import perturbed
 
-_SEGMENTS = 1 << 15
-_LONGEST_SEGMENT = 1e-3
-"""As a share of the body's extent. All segments together would cross the body about 30 times."""
-_MOST_MISSED = 0.005
-"""The share of a function's change that its slopes may miss. A distance promises 1%."""
-_ROUNDINGS = 8
-"""A miss of so many roundings of the value is no jump."""
-_SWITCHES = frozenset(
-    "relu relu6 leaky_relu prelu elu selu hardtanh hardsigmoid hardswish hardshrink softshrink "
-    "threshold abs clamp clamp_min clamp_max clip max min amax amin maximum minimum sort "
-    "floor ceil round sign lt le gt ge detach numpy".split()
-)
-"""PyTorch's operations whose values or slopes jump, and those that a search for cells needs."""
+Fields = Callable[[Tensor], Sequence[Tensor]]
+"""From ``(n, gdim)`` points to ``(n, m)`` real entries of each field."""
 
-T = TypeVar("T")
-
-
-@torch.no_grad()
-def _jumps(
-    f: PointFunction, shape: Shape, order: int, domain: Domain, device: torch.device
-) -> bool:
-    """Whether ``f``, or for ``order=1`` its gradient, changes unseen by autograd. Collective."""
-    if order:
-        f = partial(_gradient, f, shape)
-        shape = (*shape, domain.kind.gdim)
-    starts, steps = (torch.from_numpy(array).to(device) for array in _segments(domain))
-    with domain.together("calling a function"):
-        sums = _missed_and_whole_change(f, shape, starts, steps)
-    missed, whole = domain.total(sums)
-    return bool(missed > _MOST_MISSED * whole)
+_KINK_HALVINGS = 4
+_JUMP_HALVINGS = 22
+"""After both, a segment is about 1e-10 of the body."""
+_MOST_JUMPS = 1 << 10
+"""So many are followed to the end."""
+_ROUNDINGS = 64
+"""A fourth difference of so many roundings of a field's largest entry means nothing."""
+_LEAST_NOISE = 1e-10
+"""Nor does one of this share, since a gradient loses digits in small cells."""
+_RESOLUTION = 1e-5
+"""The smallest relative change that counts. A part in float32 is rounded by less."""
+_CLEAR_FACTOR = 4.0
+"""It tells a kink from a smooth field, and a sudden change from a proportional one."""
+_ISOLATION = 10.0
+"""A jump exceeds the changes beside it by this factor. Noise and steep slopes do not."""
+_NEIGHBOURHOOD = 1e4
+"""In lengths of the last segment. This spans several roundings of a point to float32."""
+_STEPS = 1e-3 ** np.arange(8.0, 0.0, -1.0)
+"""A tensor's changes, as shares of its size or of 1. No single one would suit all units."""
 
 
-class JumpCheck:
-    """Refuses the derivatives that a function's jumps make wrong. All is collective.
+class Response(NamedTuple):
+    """What a change of a tensor does to the fields.
 
-    Args:
-        f: The function.
-        shape: That of its values.
-        orders: Those of its derivatives that are integrated.
-        domain: The body.
-        device: Where the points are.
+    Attributes:
+        moves_a_jump: Relative to the body's cells.
+        step: A change that suits a difference quotient, or 0 if none is allowed.
     """
 
-    def __init__(
-        self, f: PointFunction, shape: Shape, orders: range, domain: Domain, device: torch.device
-    ) -> None:
-        self._jumps = partial(_jumps, f, shape, domain=domain, device=device)
-        self._orders = orders
-        region = domain.region(None, None, False)
-        count = SAMPLE_POINTS if len(region) else 0
-        x = torch.from_numpy(region.sample(count, False, np.random.default_rng(0)).x).to(device)
-        with domain.together("calling a function"), _SwitchWatcher(count) as watcher:
-            as_field(f, x, shape)
-        self._has_trainable_switch = bool(domain.agree("a distance", watcher.saw_one)[0])
-
-    def guarded(self, y: Tensor) -> Tensor:
-        """The function's results. Their derivative raises if the parameters move a jump."""
-        return guarded(y, self._require_fixed_jumps) if self._has_trainable_switch else y
-
-    def require_smooth(self) -> None:
-        """Refuse a derivative in a displacement, if the points would cross a jump."""
-        if self._jump:
-            raise RuntimeError(
-                f"The function's {self._jump} jumps, or autograd cannot follow it. So the distance "
-                "has no derivative in a displacement. For those in the fields alone, call "
-                "requires_grad_(False) on the displacement."
-            )
-
-    def _require_fixed_jumps(self) -> None:
-        if self._jump:
-            raise RuntimeError(
-                f"The function's {self._jump} jumps at places that move with its parameters, as "
-                "a ReLU's gradient does. Autograd misses that part of the distance's derivative. "
-                "Use a smooth function, or call requires_grad_(False) on it."
-            )
-
-    @cached_property
-    def _jump(self) -> str | None:
-        """What jumps, if anything does."""
-        return next((("value", "gradient")[k] for k in self._orders if self._jumps(k)), None)
+    moves_a_jump: bool
+    step: float
 
 
-class _SwitchWatcher(TorchFunctionMode):
-    """Notes whether a function chooses among branches by something that requires a gradient."""
+class Smoothness:
+    """That of some fields in a body. All is collective.
 
-    def __init__(self, npoints: int) -> None:
-        super().__init__()
-        self._npoints = npoints
-        self.saw_one = False
+    Args:
+        fields: They.
+        body: A model, with whose cells all points move.
+        ranks: A mesh that is spread over ranks, if any is.
+        eps: The fields' relative rounding error.
 
-    def __torch_function__(
-        self, func: Callable[..., T], types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> T:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "").strip("_") in _SWITCHES:
-            tensors = [a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)]
-            at_points = any(self._npoints in tensor.shape for tensor in tensors)
-            self.saw_one |= at_points and any(tensor.requires_grad for tensor in tensors)
-        return func(*args, **kwargs)
+    Attributes:
+        is_smooth: Whether no cell has a kink or a jump.
+    """
+
+    def __init__(self, fields: Fields, body: BaseModel, ranks: Domain, eps: float) -> None:
+        self._fields = fields
+        self._body = body
+        self._ranks = ranks
+        self._resolution = max(_RESOLUTION, math.sqrt(eps))
+        domain = body.current_domain()
+        segments, lengths = random_segments(domain)
+        parts = self._each_field(segments, np.linspace(0, 1, 5))
+        sizes, ranges = np.concatenate([self._size_and_range(part) for part in parts], axis=1)
+        sizes += np.finfo(float).tiny
+        rounding = max(_ROUNDINGS * eps, _LEAST_NOISE) * sizes
+        self._size = sizes.max()
+        self._smallest_jump = self._resolution * ranges + rounding
+        y = np.concatenate(parts, axis=2)
+        at_facets = beside_facets(domain, segments.cells, lengths)
+        self.is_smooth = True
+        for _ in range(_KINK_HALVINGS):
+            before = self._largest(_roughness(y, rounding).max(initial=0.0))
+            segments, y = self._halved(segments, y, rounding)
+            after = self._largest(_roughness(y, rounding).max(initial=0.0))
+            self.is_smooth &= not after > max(before / _CLEAR_FACTOR, 1.0)
+        self._watched = self._enclosed_jumps(segments, y).joined(at_facets)
+        self._x, self._y = self._watch()
+
+    def response(self, source: Tensor) -> Response:
+        """Change a tensor by rising steps, in both directions."""
+        largest = np.fmax.reduce(abs(untracked_array(source.detach())), axis=None, initial=0.0)
+        size = self._largest(float(largest))
+        steps = max(size, 1.0) * _STEPS
+        steps = steps[steps > torch.finfo(source.dtype).eps * size]
+        up, down = (self._response(source, sign * steps) for sign in (1, -1))
+        step = min(max(up.step, -down.step), self._resolution * max(size, 1.0))
+        return Response(up.moves_a_jump or down.moves_a_jump, step)
+
+    def _response(self, source: Tensor, steps: Floats) -> Response:
+        """A jump's height changes in proportion to a small step, unless the jump enters or leaves."""
+
+        def watch(step: float) -> tuple[Floats, Floats]:
+            with perturbed([(source, step)]):
+                return self._watch()
+
+        def change_of_heights(y: Floats) -> Floats:
+            return np.diff(y - self._y, 2, axis=1)
+
+        suitable = 0.0
+        is_open = np.ones(self._y[:, :1].shape, bool)
+        has_responded = False
+        # A step may leave the tensor's range.
+        with suppress(ValueError, RuntimeError):
+            for step in steps:
+                x, y = watch(step)
+                if not has_responded:
+                    excess = self._relative_change(x, y) / self._resolution
+                    has_responded = excess > 1
+                    suitable = step / excess if has_responded else step
+                change = change_of_heights(y)
+                is_new = is_open & (abs(change) > self._smallest_jump)
+                is_open &= ~is_new
+                if self._any(is_new):
+                    further = change_of_heights(watch(2 * step)[1]) - change
+                    if self._any(is_new & (_CLEAR_FACTOR * abs(further) < abs(change))):
+                        return Response(True, 0.0)
+        return Response(False, suitable)
+
+    def _watch(self) -> tuple[Floats, Floats]:
+        """Three points along each watched segment, and the fields there."""
+        shares = np.arange(3.0)
+        x = self._watched.points(self._body.current_domain(), shares)
+        return x, self._values(self._watched, shares)
+
+    def _relative_change(self, x: Floats, y: Floats) -> float:
+        """That of the watched points, or of the fields there."""
+        extent = np.ptp(self._body.domain.bounds, axis=0).max()
+        of_points = abs(x - self._x).max(initial=0.0) / extent
+        of_fields = np.fmax.reduce(abs(y - self._y), axis=None, initial=0.0) / self._size
+        return self._largest(max(of_points, of_fields))
+
+    def _enclosed_jumps(self, segments: Segments, y: Floats) -> Segments:
+        """Very short segments, each with a jump in its middle third."""
+        for _ in range(_JUMP_HALVINGS):
+            segments, y = self._halved(segments, y, self._smallest_jump)
+            segments = segments.select(slice(_MOST_JUMPS))
+            y = y[:_MOST_JUMPS]
+        segments = segments.between(-1.0, 2.0)
+        shares = np.array([-_NEIGHBOURHOOD, 0.0, 1.0, _NEIGHBOURHOOD])
+        left, across, right = abs(np.diff(self._values(segments, shares), axis=1)).swapaxes(0, 1)
+        is_jump = across > _ISOLATION * (left + right) + self._smallest_jump
+        return segments.select(is_jump.any(axis=1))
+
+    def _halved(self, segments: Segments, y: Floats, floor: Floats) -> tuple[Segments, Floats]:
+        """The rougher half of each segment that is rough, and its values at five points."""
+        is_rough = _roughness(y, floor) > 1
+        segments = segments.select(is_rough)
+        if not self._any(is_rough):
+            return segments, y[:0]
+        between = self._values(segments, np.arange(1, 8, 2) / 8)
+        y = np.insert(y[is_rough], [1, 2, 3, 4], between, axis=1)
+        is_second = _roughness(y[:, 4:], floor) > _roughness(y[:, :5], floor)
+        starts = 0.5 * is_second[:, None]
+        halves = segments.between(starts, starts + 0.5)
+        return halves, np.where(is_second[:, None, None], y[:, 4:], y[:, :5])
+
+    def _values(self, segments: Segments, shares: Floats) -> Floats:
+        return np.concatenate(self._each_field(segments, shares), axis=2)
+
+    @torch.no_grad()
+    def _each_field(self, segments: Segments, shares: Floats) -> list[Floats]:
+        """``(n, len(shares), m)`` for each."""
+        x = segments.points(self._body.current_domain(), shares)
+        fields = self._fields(torch.from_numpy(x).flatten(0, 1).to(self._body.device))
+        return [untracked_array(y.detach()).reshape(*x.shape[:2], y.shape[1]) for y in fields]
+
+    def _size_and_range(self, y: Floats) -> Floats:
+        """``(2, m)``: the largest among a field's entries, repeated for each entry."""
+        own = np.fmax.reduce(np.stack([y, -y]), axis=(1, 2), initial=-np.inf)
+        ends = self._ranks.allgather(own[None]).max(axis=0)
+        both = np.array([[ends.max(initial=0.0)], [ends.sum(axis=0).max(initial=0.0)]])
+        return both.repeat(y.shape[2], axis=1)
+
+    def _largest(self, number: float) -> float:
+        return self._ranks.agree("finding jumps", number)[0]
+
+    def _any(self, conditions: Mask) -> bool:
+        return bool(self._largest(bool(conditions.any())))
 
 
-def _gradient(f: PointFunction, shape: Shape, x: Tensor) -> Tensor:
-    y, gradient = with_gradient(f, x, shape)
-    # The dtype tells how it was rounded.
-    return gradient.to(torch.result_type(y, 1.0))
-
-
-def _segments(domain: Domain) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and the steps of segments that each lie in one of this rank's cells."""
-    extents = np.ptp(domain.bounds, axis=0)
-    region = domain.region(None, None, False)
-    rng = np.random.default_rng(0)
-    cells = np.zeros(0, int)
-    if len(region):
-        cells = rng.choice(len(region), _SEGMENTS, p=region.measures / region.measures.sum())
-    x, _ = Strata.whole(cells, domain.tdim).draw(region, 2, rng)
-    steps = x[:, 1] - x[:, 0]
-    lengths = np.linalg.norm(steps / np.where(extents > 0, extents, 1.0), axis=1, keepdims=True)
-    return x[:, 0], steps * _LONGEST_SEGMENT / np.maximum(lengths, _LONGEST_SEGMENT)
-
-
-def _missed_and_whole_change(f: PointFunction, shape: Shape, x: Tensor, steps: Tensor) -> Tensor:
-    values = []
-    slopes = []
-    for share in (0.0, 0.5, 1.0):
-        try:
-            y, gradient = with_gradient(f, x + share * steps, shape)
-        except TypeError:
-            # Its values vary, and autograd sees no cause.
-            return x.new_tensor([math.inf, 0.0])
-        values.append(y.to(torch.result_type(y, 1.0)))
-        slopes.append(torch.einsum("n...g,ng->n...", gradient, steps.to(gradient.dtype)))
-    change = values[2] - values[0]
-    integral = (slopes[0] + 4 * slopes[1] + slopes[2]) / 6
-    rounding = _ROUNDINGS * torch.finfo(change.dtype).eps * values[1].abs()
-    missed = ((change - integral).abs() - rounding).clamp(min=0)
-    return torch.stack([missed.nansum(), change.abs().double().nansum()])
+def _roughness(y: Floats, floor: Floats) -> Floats:
+    """``(n,)``: the largest fourth difference of ``(n, 5, m)`` values, in units of a floor."""
+    return np.fmax.reduce(abs(np.diff(y, 4, axis=1)[:, 0]) / floor, axis=1, initial=0.0)

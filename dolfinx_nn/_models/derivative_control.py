@@ -1,0 +1,138 @@
+"""An integral whose derivatives are as accurate as its value, or raise.
+
+A rule that suits an integrand may not suit its derivative, which jumps at a kink and peaks at a
+steep front. So the integrand's change under a small step of its tensors is integrated too, and the
+rule must be accurate for both.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from dolfinx_nn._core.evaluate.domain import Domain
+from dolfinx_nn._core.pytorch import Context
+from dolfinx_nn._models.differences import irregular
+from dolfinx_nn._models.guard import guarded
+from dolfinx_nn._models.integration import UnsettledError, integral
+from dolfinx_nn._models.smoothness import Smoothness
+from dolfinx_nn._models.sources import Steps
+
+_LEAST_SHARE = 0.1
+"""A change that cancels is accurate relative to this share of its absolute value's integral."""
+_ROUNDINGS = 1e3
+"""A change of so many roundings of the integral needs no accuracy."""
+
+
+class _Integrand(Protocol):
+    meshes: list[Domain]
+    ranks: Domain
+    degree: int
+
+    def __call__(self, mesh: int, x: Tensor, weights: Tensor, steps: Steps = ()) -> Tensor:
+        """``(*batch, n)``: the terms. After any steps, the points have moved with their cells."""
+
+
+def controlled_integral(
+    f: _Integrand, sources: Sequence[Tensor], smoothness: Smoothness, eps: float
+) -> Tensor:
+    """``(*batch,)``, with derivatives in some tensors that are right or raise. Collective.
+
+    Args:
+        f: The integrand.
+        sources: The tensors.
+        smoothness: That of the fields in the integrand.
+        eps: Their relative rounding error.
+    """
+    steps = []
+    zeros = []
+    # Equal steps of two tensors could cancel.
+    for source, factor in zip(sources, irregular(len(sources)).abs().tolist()):
+        moves_a_jump, step = smoothness.response(source)
+        if moves_a_jump:
+            zeros.append(_guarded_zero(source, _refuse_moving_jump))
+        elif step:
+            steps.append((source, factor * step))
+        if not smoothness.is_smooth:
+            zeros.append(_FirstOrderOnly.apply(source))
+    integrate = partial(integral, meshes=f.meshes, ranks=f.ranks, degree=f.degree)
+    try:
+        value = integrate(partial(_with_change, f, steps), scales=partial(_scales, eps))[0]
+    except UnsettledError:
+        value = integrate(f)
+        zeros += [_guarded_zero(source, _refuse_unsettled) for source, _ in steps]
+    return value + sum(zero.to(value.device) for zero in zeros)
+
+
+def _with_change(f: _Integrand, steps: Steps, mesh: int, x: Tensor, weights: Tensor) -> Tensor:
+    """``(3, *batch, n)``: the terms, their change, and its absolute value."""
+    terms = f(mesh, x, weights)
+    change = torch.zeros_like(terms)
+    if steps:
+        with torch.no_grad():
+            ahead = f(mesh, x, weights, steps)
+            behind = f(mesh, x, weights, [(source, -step) for source, step in steps])
+        change = (ahead - behind).detach().nan_to_num()
+    return torch.stack([terms, change, change.abs()])
+
+
+def _scales(eps: float, integrals: Tensor) -> Tensor:
+    """What the errors of those three are compared with."""
+    value, change, absolute = integrals
+    least = _LEAST_SHARE * absolute + _ROUNDINGS * eps * value
+    return torch.stack([value, change.abs().maximum(least), torch.full_like(value, math.inf)])
+
+
+def _guarded_zero(source: Tensor, refuse: Callable[[], None]) -> Tensor:
+    return guarded(source, refuse).flatten()[:0].real.sum()
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Zero, whose second derivative in a tensor raises."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(source: Tensor) -> Tensor:
+        return source.real.new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_forward(*inputs)
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> Tensor:
+        (source,) = ctx.saved_tensors
+        return torch.zeros_like(source) + _FirstOrderOnly.jvp(ctx, gradient)
+
+    @staticmethod
+    def jvp(ctx: Context, tangent: Tensor) -> Tensor:
+        return _guarded_zero(ctx.saved_tensors[0], _refuse_second_derivative)
+
+
+def _refuse_moving_jump() -> NoReturn:
+    raise RuntimeError(
+        "A field jumps, or in H1 its gradient does, as a ReLU's. The jumps move through the body "
+        "with a parameter or a displacement, and autograd misses that part of the distance's "
+        "derivative. Use a smooth function, or call requires_grad_(False) on what moves them."
+    )
+
+
+def _refuse_unsettled() -> NoReturn:
+    raise RuntimeError(
+        "The distance's derivative does not settle to 1%. A parameter or a displacement may move "
+        "a singularity or a very thin layer."
+    )
+
+
+def _refuse_second_derivative() -> NoReturn:
+    raise RuntimeError(
+        "A field has kinks or jumps within cells, so the distance has no second derivative in a "
+        "function's parameters or in a displacement."
+    )
