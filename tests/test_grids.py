@@ -158,6 +158,9 @@ def test_a_box_that_moves_has_no_derivative():
     assert torch.autograd.grad(values.sum(), net.coefficients, retain_graph=True)[0].sum() == 9
     with pytest.raises(RuntimeError, match="Pass fixed bounds"):
         values.sum().backward()
-    for call in (lambda box: net.grid(3, box), lambda box: dnn.from_grid(values, box)):
-        with pytest.raises(ValueError, match="no derivative in its bounds"):
-            call(t * net.bounds)
+    for y in net.grid(3, t * net.bounds)[0], dnn.from_grid(values, t * net.bounds)([0.1, 0.1]):
+        with pytest.raises(RuntimeError, match="no derivative in its bounds"):
+            torch.autograd.grad(y.sum(), t)
+    for y in moved.bounds, moved.graph().points:
+        with pytest.raises(RuntimeError, match="no derivative in the displacement"):
+            y.sum().backward()

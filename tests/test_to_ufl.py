@@ -187,19 +187,26 @@ def test_many_points_reach_a_function_in_pieces():
     u = fem.Function(fem.functionspace(msh, ("P", 1)))
     u.interpolate(lambda x: x[0])
     a = tensor(2.0)
+    power = 2
     counts = []
 
     def law(u):
         counts.append(len(u))
-        return a**2 * u**2
+        return a**2 * u**power
 
     J = dnn.Functional(dnn.to_ufl(law, u) * dx, [])
     assert gradient(J(), a).item() == pytest.approx(4 / 3, rel=1e-12)
     assert max(counts) < 3 * 2 * 60**2
     value = J()
-    a = tensor(3.0)
+    power = 3
     with pytest.raises(RuntimeError, match="changed since the forward pass"):
         value.backward()
+    # The backward pass runs after functional_call has put the frozen parameter back.
+    holder = nn.Linear(1, 1).double().requires_grad_(False)
+    holder.forward = dnn.Functional(dnn.to_ufl(lambda u: holder.bias**2 * u**2, u) * dx, [])
+    value = torch.func.functional_call(holder, {"bias": a[None]}, ())
+    assert gradient(value, a).item() == pytest.approx(4 / 3, rel=1e-12)
+    assert holder.bias.abs() < 1 and not holder.bias.requires_grad
 
 
 @pytest.mark.parametrize(

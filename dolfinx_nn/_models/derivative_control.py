@@ -8,7 +8,7 @@ rule must be accurate for both.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NoReturn, Protocol
 
@@ -18,7 +18,7 @@ from torch import Tensor
 from dolfinx_nn._core.evaluate.domain import Domain
 from dolfinx_nn._core.pytorch import Context
 from dolfinx_nn._models.differences import irregular
-from dolfinx_nn._models.guard import guarded
+from dolfinx_nn._models.guard import guarded_zero
 from dolfinx_nn._models.integration import UnsettledError, integral
 from dolfinx_nn._models.smoothness import Smoothness
 from dolfinx_nn._models.sources import Steps
@@ -55,7 +55,7 @@ def controlled_integral(
     for source, factor in zip(sources, irregular(len(sources)).abs().tolist()):
         moves_a_jump, step = smoothness.response(source)
         if moves_a_jump:
-            zeros.append(_guarded_zero(source, _refuse_moving_jump))
+            zeros.append(guarded_zero(source, _refuse_moving_jump))
         elif step:
             steps.append((source, factor * step))
         if not smoothness.is_smooth:
@@ -65,7 +65,7 @@ def controlled_integral(
         value = integrate(partial(_with_change, f, steps), scales=partial(_scales, eps))[0]
     except UnsettledError:
         value = integrate(f)
-        zeros += [_guarded_zero(source, _refuse_unsettled) for source, _ in steps]
+        zeros += [guarded_zero(source, _refuse_unsettled) for source, _ in steps]
     return value + sum(zero.to(value.device) for zero in zeros)
 
 
@@ -86,10 +86,6 @@ def _scales(eps: float, integrals: Tensor) -> Tensor:
     value, change, absolute = integrals
     least = _LEAST_SHARE * absolute + _ROUNDINGS * eps * value
     return torch.stack([value, change.abs().maximum(least), torch.full_like(value, math.inf)])
-
-
-def _guarded_zero(source: Tensor, refuse: Callable[[], None]) -> Tensor:
-    return guarded(source, refuse).flatten()[:0].real.sum()
 
 
 class _FirstOrderOnly(torch.autograd.Function):
@@ -113,7 +109,7 @@ class _FirstOrderOnly(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Context, tangent: Tensor) -> Tensor:
-        return _guarded_zero(ctx.saved_tensors[0], _refuse_second_derivative)
+        return guarded_zero(ctx.saved_tensors[0], _refuse_second_derivative)
 
 
 def _refuse_moving_jump() -> NoReturn:

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from dolfinx_nn._core.evaluate.outside import NAN
 from dolfinx_nn._core.inputs import TensorLike, as_points, as_tensor
-from dolfinx_nn._core.pytorch import untracked_array
+from dolfinx_nn._core.pytorch import is_eager, untracked_array
 from dolfinx_nn._core.space import Floats, Mask
 from dolfinx_nn._models.arguments import for_all_points, leading_shape, required
 from dolfinx_nn._models.base import BaseModel, Result
+from dolfinx_nn._models.guard import guarded_zero
 
 _LAYERS = 2
 """So many layers around a mask are extrapolated. A corner of the body may reach the second."""
@@ -27,10 +28,7 @@ _REACH = 1.0
 
 def checked_bounds(bounds: TensorLike, gdim: int | None = None) -> Floats:
     """``(2, gdim)``: the lower and upper corner of a user's box."""
-    corners = as_tensor(bounds).double()
-    if corners.requires_grad and torch.is_grad_enabled():
-        raise ValueError("A grid has no derivative in its bounds. Detach them.")
-    box = untracked_array(corners)
+    box = untracked_array(as_tensor(bounds).double())
     if box.ndim != 2 or box.shape != (2, gdim or box.shape[1]):
         raise ValueError(f"bounds must have the shape (2, {gdim or 'gdim'}), not {box.shape}.")
     if not (np.isfinite(box).all() and (box[0] <= box[1]).all()):
@@ -54,7 +52,8 @@ def on_grid(
     with model.domain.together("making a grid"):
         counts = tuple(map(operator.index, np.broadcast_to(shape, np.shape(shape) or model.gdim)))
         arguments = for_all_points(model.arguments, given)
-    box = checked_bounds(model.bounds if bounds is None else bounds, model.gdim)
+    corners = as_tensor(model.bounds if bounds is None else bounds)
+    box = checked_bounds(corners, model.gdim)
     if len(counts) != model.gdim or any(np.less(counts, np.where(box[0] < box[1], 2, 1))):
         raise ValueError(
             f"shape must be {model.gdim} numbers of points, not {shape}. Each is at least 2, or 1 "
@@ -67,20 +66,25 @@ def on_grid(
     if model.domain.tdim < model.gdim and model.tolerance == 0:
         raise ValueError("A grid misses a curve or a surface. Give the model a tolerance.")
     shapes = model.named_outputs or {model.name: model.value_shape}
-    zero = model.guard_displacement(_refuse_moving_box) if bounds is None else 0.0
     values = {}
     for name, value_shape in shapes.items():
         y = torch.cat([own[name] for own, _ in grids]) if rows else grids[0][0][name]
-        y = y + zero if torch.is_tensor(zero) else y
-        values[name] = y.unflatten(-1 - len(value_shape), counts)
+        values[name] = _in_fixed_box(y, corners).unflatten(-1 - len(value_shape), counts)
     result = values if model.named_outputs else values[model.name]
     return result, mask.unflatten(-1, counts)  # type: ignore[return-value]
 
 
+def _in_fixed_box(y: Tensor, corners: Tensor) -> Tensor:
+    """The same values, whose derivative in the corners raises."""
+    if is_eager() and not corners.requires_grad:
+        return y
+    return y + guarded_zero(corners, _refuse_moving_box).to(y)
+
+
 def _refuse_moving_box() -> None:
     raise RuntimeError(
-        "A moved model's own box follows the displacement, and a grid has no derivative in its "
-        "bounds. Pass fixed bounds, or call requires_grad_(False) on the displacement."
+        "A grid has no derivative in its bounds, and a moved model's own follow its displacement. "
+        "Pass fixed bounds, or call requires_grad_(False) on the displacement."
     )
 
 
@@ -139,7 +143,8 @@ def from_grid(values: TensorLike, bounds: TensorLike, mask: TensorLike | None = 
     Returns:
         A function from ``(..., gdim)`` points to ``(..., *value_shape)``, for :func:`to_function`.
     """
-    box = checked_bounds(bounds)
+    corners = as_tensor(bounds)
+    box = checked_bounds(corners)
     tensor = as_tensor(values)
     shape = tuple(tensor.shape[: box.shape[1]])
     if len(shape) < box.shape[1] or min(shape) < 2 or (box[0] == box[1]).any():
@@ -151,14 +156,14 @@ def from_grid(values: TensorLike, bounds: TensorLike, mask: TensorLike | None = 
     if mask is None and np.ma.is_masked(values):
         mask = ~np.ma.getmaskarray(values).reshape(*shape, -1).any(axis=-1)
     if mask is None:
-        return GridField(tensor, box, [])
+        return GridField(tensor, corners, [])
     known = untracked_array(as_tensor(mask))
     if known.shape != shape or not np.isin(known, (0, 1)).all() or not known.any():
         raise ValueError(
             f"The mask must be true or false at each of the grid's {shape} points, and true at "
             f"some. It has the shape {known.shape}. The values' components come last."
         )
-    return GridField(tensor, box, _extension(known.astype(bool)))
+    return GridField(tensor, corners, _extension(known.astype(bool)))
 
 
 class _Fill(NamedTuple):
@@ -206,9 +211,10 @@ def _extension(mask: Mask) -> list[_Fill]:
 class GridField:
     """What :func:`from_grid` gives."""
 
-    def __init__(self, values: Tensor, box: Floats, fills: list[_Fill]) -> None:
+    def __init__(self, values: Tensor, corners: Tensor, fills: list[_Fill]) -> None:
         self._values = values
-        self._box = torch.tensor(box, device=values.device)
+        self._corners = corners
+        self._box = corners.detach().to(values.device, torch.float64, copy=True)
         self._fills = [_Fill._make(part.to(values.device) for part in fill) for fill in fills]
 
     def __call__(self, x: TensorLike) -> Tensor:
@@ -234,7 +240,7 @@ class GridField:
             lower = along(axis + 1, offset)
             return lower.lerp(along(axis + 1, offset + strides[axis]), shares[axis])
 
-        y = torch.where(inside[:, None], along(0, 0), math.nan)
+        y = _in_fixed_box(torch.where(inside[:, None], along(0, 0), math.nan), self._corners)
         return y.reshape(points.shape[:-1] + self._values.shape[gdim:])
 
     def _table(self) -> Tensor:

@@ -15,6 +15,11 @@ def guarded(x: Tensor, check: Callable[[], None]) -> Tensor:
     return _Guarded.apply(x, check)
 
 
+def guarded_zero(x: Tensor, check: Callable[[], None]) -> Tensor:
+    """A real scalar. Any derivative of it in ``x`` first calls ``check``."""
+    return guarded(x.flatten()[:0], check).real.sum()
+
+
 class _Guarded(torch.autograd.Function):
     generate_vmap_rule = True
 

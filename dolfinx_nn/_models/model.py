@@ -320,8 +320,14 @@ class Moved(Model, Generic[M]):
         return self.field.tag_table()
 
     def graph(self) -> DofGraph:
-        """The field's graph, on the body as it is now."""
-        return self.frozen().graph()
+        """The field's graph, on the body as it is now. A derivative of its points raises."""
+        graph = self.frozen().graph()
+        return graph._replace(points=graph.points + self.guard_displacement(_refuse_derivative))
+
+    @property
+    def bounds(self) -> Tensor:
+        """The box of the body as it is now. A derivative of it raises."""
+        return super().bounds + torch.as_tensor(self.guard_displacement(_refuse_derivative)).cpu()
 
     @property
     def times(self) -> Tensor:
@@ -428,6 +434,13 @@ class Moved(Model, Generic[M]):
         body, nodes = self._deformation.update(self.field.domain, self.displacement, self.device)
         self.domain = body.domain
         return body, nodes
+
+
+def _refuse_derivative() -> NoReturn:
+    raise RuntimeError(
+        "A moved model's bounds and the points of its graph have no derivative in the "
+        "displacement. Detach them, or evaluate the displacement at points of the original mesh."
+    )
 
 
 class _MovableCache:

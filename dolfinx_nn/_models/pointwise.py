@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from dolfinx_nn._core.pytorch import is_eager, leaves_of, transform_depth, unwatched
 from dolfinx_nn._models.differences import direction_for, has_wrong_slope, irregular
 from dolfinx_nn._models.replacements import Replacing
+from dolfinx_nn._models.sources import tensors_read
 from dolfinx_nn._models.watcher import Watcher
 
 Shape = tuple[int, ...]
@@ -91,6 +92,11 @@ class PointwiseFunction:
         """All results at made-up operands, as one vector."""
         operands = [_sample(shape) for shape in self.operand_shapes]
         return torch.cat([y.detach().flatten() for y in self._results(operands)])
+
+    @unwatched()
+    def tensors(self) -> list[Tensor]:
+        """Those that the function reads now, which ``functional_call`` may have put in place."""
+        return tensors_read(self.at_samples)
 
     def shape(self, which: Partial) -> Shape:
         """The result's axes at a point, followed by those of each operand of the derivative."""
@@ -271,7 +277,7 @@ def pointwise_derivative(
         # Without a graph, some of PyTorch's backward formulas lose the tangents of forward mode.
         keeps_graph = needs_graph or not is_eager()
         y = _derivative(f, along, operands, partial(_vjp, create_graph=keeps_graph))
-    if needs_graph:
+    if needs_graph or not y.requires_grad:
         return y
     # Unlike detach, this keeps a tangent of forward mode.
     with torch.no_grad():

@@ -21,11 +21,15 @@ class _SignAndLog(NamedTuple):
 
 def _det(A: Tensor) -> Tensor:
     """Laplace's expansion along the first row, for the sizes of a tensor in space."""
-    if A.shape[-2:] == (2, 2):
-        return A[..., 0, 0] * A[..., 1, 1] - A[..., 0, 1] * A[..., 1, 0]
-    if A.shape[-2:] == (3, 3):
-        return (A[..., 0, :] * torch.linalg.cross(A[..., 1, :], A[..., 2, :])).sum(-1)
-    return torch.linalg.det(A)
+    if A.shape[-2:] not in ((2, 2), (3, 3)):
+        return torch.linalg.det(A)
+    # Products of contiguous entries are vectorised, and so are their derivatives.
+    entries = A.flatten(-2).movedim(-1, 0).contiguous().unbind()
+    if len(entries) == 4:
+        a, b, c, d = entries
+        return a * d - b * c
+    a, b, c, d, e, f, g, h, i = entries
+    return a * (e * i - f * h) + b * (f * g - d * i) + c * (d * h - e * g)
 
 
 def _logdet(A: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class Smoothness:
         return Response(up.moves_a_jump or down.moves_a_jump, step)
 
     def _response(self, source: Tensor, steps: Floats) -> Response:
-        """A jump's height changes in proportion to a small step, unless the jump enters or leaves."""
+        """Heights change in proportion to a small step, unless a jump enters or leaves."""
 
         def watch(step: float) -> tuple[Floats, Floats]:
             with perturbed([(source, step)]):

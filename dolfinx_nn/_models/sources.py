@@ -1,9 +1,9 @@
-"""The tensors in which a function may be differentiated, wherever it keeps them."""
+"""Find the tensors that a function reads, wherever it keeps them, and change them for a while."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import torch
@@ -19,10 +19,17 @@ Steps = Sequence[tuple[Tensor, float]]
 """Tensors, each with the size of a change."""
 
 
+def tensors_read(f: Callable[[], object]) -> list[Tensor]:
+    """Those from outside a call, in the order of their first use."""
+    with _Reads() as reads:
+        f()
+    return list(reads.from_outside.values())
+
+
 def sources_of(f: Callable[[], object]) -> list[Tensor]:
-    """The tensors from outside a call that it reads, and that take a gradient or have a tangent."""
+    """Those among them in which its result may be differentiated, in either mode."""
     with_gradients = torch.is_grad_enabled()
-    with torch.no_grad(), _Reads() as reads:
+    with torch.no_grad(), _Reads(ignored=Tensor.detach) as reads:
         f()
     return [
         tensor
@@ -32,30 +39,62 @@ def sources_of(f: Callable[[], object]) -> list[Tensor]:
     ]
 
 
-@contextmanager
-def perturbed(steps: Steps) -> Iterator[None]:
-    """Within the block, each entry of these tensors is off by up to its step.
-
-    The tensors get other memory meanwhile, so nothing is overwritten.
-    """
-    plain = [torch.func.debug_unwrap(source) for source, _ in steps]
+def perturbed(steps: Steps) -> AbstractContextManager[None]:
+    """Within the block, each entry of these tensors is off by up to its step."""
+    pairs = []
     with untraced():
-        originals = [tensor.data for tensor in plain]
-        for tensor, original, (_, step) in zip(plain, originals, steps):
-            tensor.data = original + step * irregular(tensor.numel()).view(tensor.shape).to(tensor)
+        for source, step in steps:
+            plain = torch.func.debug_unwrap(source)
+            pattern = irregular(plain.numel()).view(plain.shape).to(plain.data)
+            pairs.append((plain, plain.data + step * pattern))
+    return _with_values(pairs)
+
+
+@contextmanager
+def standing_in(now: Sequence[Tensor], earlier: Sequence[Tensor]) -> Iterator[None]:
+    """Within the block, tensors have the values and the ``requires_grad`` of those they replaced.
+
+    Nothing changes unless the two lists match.
+    """
+    pairs = [(new, old) for new, old in zip(now, earlier) if new is not old]
+    if [(t.shape, t.dtype) for t in now] != [(t.shape, t.dtype) for t in earlier]:
+        pairs = []
+    toggled = [new for new, old in pairs if new.is_leaf and new.requires_grad != old.requires_grad]
+
+    def toggle() -> None:
+        for tensor in toggled:
+            tensor.requires_grad_(not tensor.requires_grad)
+
+    toggle()
     try:
+        with _with_values([(new, old.data) for new, old in pairs]):
+            yield
+    finally:
+        toggle()
+
+
+@contextmanager
+def _with_values(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Each first tensor has the second's memory in the block, so nothing is overwritten."""
+    with untraced():
+        originals = [tensor.data for tensor, _ in pairs]
+    try:
+        with untraced():
+            for tensor, values in pairs:
+                tensor.data = values
         yield
     finally:
         with untraced():
-            for tensor, original in zip(plain, originals):
+            for (tensor, _), original in zip(pairs, originals):
                 tensor.data = original
 
 
 class _Reads(TorchFunctionMode):
-    """Collects the arguments that no operation of its block has made, except to detach them."""
+    """Collects the arguments that no operation of its block has made, by their ``id``."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: object = None) -> None:
         super().__init__()
+        self._ignored = ignored
         self.from_outside: dict[int, Tensor] = {}
         self._made: dict[int, Tensor] = {}
 
@@ -64,7 +103,7 @@ class _Reads(TorchFunctionMode):
     ) -> T:
         kwargs = kwargs or {}
         for tensor in _tensors([*args, *kwargs.values()]):
-            if id(tensor) not in self._made and func is not Tensor.detach:
+            if id(tensor) not in self._made and func is not self._ignored:
                 self.from_outside[id(tensor)] = tensor
         result = func(*args, **kwargs)
         self._made.update((id(tensor), tensor) for tensor in _tensors(result))

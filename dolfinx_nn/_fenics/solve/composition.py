@@ -30,6 +30,7 @@ from dolfinx_nn._fenics.solve.derivatives import TEST
 from dolfinx_nn._fenics.solve.ranks import WholeGradients
 from dolfinx_nn._models.guard import guarded
 from dolfinx_nn._models.pointwise import POINTS_PER_CALL, Partial, PointwiseFunction
+from dolfinx_nn._models.sources import standing_in
 from dolfinx_nn._mpi.collectives import any_rank, raise_together
 from dolfinx_nn._mpi.linear import OpaqueFunction, concatenation, summation
 
@@ -44,14 +45,15 @@ def assembled(call: SolveCall, state: Sequence[Tensor]) -> Tensor:
     equation = call.equation
     state = list(state)
     operands: dict[Site, Tensor] = {}
+    # A solve checks its functions itself, also under transforms.
+    checks = call.problem is None and is_eager()
     for number, (site, which) in enumerate(equation.sites.uses, equation.given + 2):
         if site not in operands:
             operands[site] = site.operands(_stage(call, site, state))
-        evaluate = partial(_in_pieces, call.record.function(site), which)
+        evaluate = partial(_in_pieces, call.record.function(site), which, checks)
         state[number] = site.dofs(_on_ranks(call, evaluate, operands[site]))
     rows = _stage(call, None, state)
-    # A solve checks its own second derivatives, also under transforms.
-    if not (operands and call.problem is None and is_eager() and rows.requires_grad):
+    if not (operands and checks and rows.requires_grad):
         return rows
     check = partial(equation.sites.check_second_derivatives, call.record, operands)
     return rows + _Remainder.apply({2: check}.get, rows)
@@ -72,15 +74,20 @@ def solved(call: SolveCall, guess: Tensor, boundary: Tensor, values: Sequence[Te
         # A function that fails the check has a wrong Jacobian, which may be the cause.
         sites.check(call.record, needs_gradient=True)
         raise
-    # Outside of transforms, the steps below know whether a gradient is needed, and check it.
-    sites.check(call.record, needs_gradient=not is_eager())
-    if is_eager() and not torch.is_grad_enabled():
+
+    def step(u: Tensor) -> Tensor:
+        return u - negligible_step(call, assembled(call, [u, *values]), [found, *constants])
+
+    u = found
+    if torch.is_grad_enabled() or not is_eager():
+        u = step(found + (boundary - boundary.detach()))
+    # Only that step shows whether a function reads a tensor that needs a gradient.
+    needs_gradient = u.requires_grad or not is_eager()
+    sites.check(call.record, needs_gradient)
+    if not needs_gradient:
         return found
-    u = found + (boundary - boundary.detach())
-    for _ in range(_EXACT_ORDER):
-        u = u - negligible_step(call, assembled(call, [u, *values]), [found, *constants])
-        if is_eager() and not u.requires_grad:
-            return found
+    for _ in range(1, _EXACT_ORDER):
+        u = step(u)
     check = partial(sites.check_second_derivatives, call.record)
     return u + _Remainder.apply({2: check, _EXACT_ORDER + 1: _refuse_third_derivative}.get, u)
 
@@ -126,7 +133,7 @@ def _on_ranks(call: SolveCall, f: Callable[[Tensor], Tensor], x: Tensor) -> Tens
     return summation(comm).T(y)[first : first + len(x)] if whole else y[: len(x)]
 
 
-def _in_pieces(function: PointwiseFunction, which: Partial, x: Tensor) -> Tensor:
+def _in_pieces(function: PointwiseFunction, which: Partial, checks: bool, x: Tensor) -> Tensor:
     """The function's finite values. For many points, the backward pass computes them again."""
     if not len(x):
         return x.new_zeros(0, *function.shape(which))
@@ -139,7 +146,7 @@ def _in_pieces(function: PointwiseFunction, which: Partial, x: Tensor) -> Tensor
             y = torch.cat([_checkpointed(function, which, piece) for piece in pieces])
         else:
             y = torch.cat([function(which, piece) for piece in pieces])
-    if is_eager():
+    if checks:
         function.check(which, x, x.requires_grad)
     if fault := function.not_finite(which, x, y):
         raise ValueError(fault)
@@ -148,15 +155,17 @@ def _in_pieces(function: PointwiseFunction, which: Partial, x: Tensor) -> Tensor
 
 def _checkpointed(function: PointwiseFunction, which: Partial, x: Tensor) -> Tensor:
     sums: list[Tensor] = []
+    tensors = function.tensors()
 
     def run(x: Tensor) -> Tensor:
-        y = function(which, x)
+        with standing_in(function.tensors(), tensors):
+            y = function(which, x)
         sums.append(y.detach().abs().sum(0))
         if not torch.allclose(sums[-1], sums[0], rtol=1e-10, atol=0):
             raise RuntimeError(
                 f"{function.name} has changed since the forward pass. For more than "
-                f"{POINTS_PER_CALL} points, the backward pass calls it again. So change its "
-                "parameters in place and after that pass, and not by functional_call."
+                f"{POINTS_PER_CALL} points, the backward pass calls it again. So change what it "
+                "reads only after that pass."
             )
         return y
 
