@@ -230,10 +230,16 @@ def test_a_kink_that_moves_has_the_right_derivative_or_none():
     assert torch.autograd.grad(size, c)[0] == pytest.approx(size.item() / 0.43)
 
 
-def test_a_derivative_that_nearly_cancels_at_a_kink():
+def test_derivatives_converge_at_a_kink_and_at_a_front():
     line = dnn.to_torch(function(meshes.box(COMM, "triangle", 3), lambda x: x[0]))
     c = torch.tensor(0.57, dtype=torch.float64, requires_grad=True)
     square = dnn.distance(line, lambda x: 0.2 + (x[:, 0] - c).abs()) ** 2
     exact = ((c + 0.2) ** 3 + (c - 0.2) ** 3) / 6 + (1 - c) * (c - 0.2) ** 2
     (found,), (expected,) = (torch.autograd.grad(y, c) for y in (square, exact))
     assert found.item() == pytest.approx(expected.item(), rel=0.01)
+    square = dnn.distance(line, lambda x: torch.tanh(300 * (x[:, 0] - c))) ** 2
+    assert torch.autograd.grad(square, c)[0].item() == pytest.approx(4 * 0.57, rel=0.01)
+    size = dnn.distance(line, lambda x: (x[:, 0] - c).abs())
+    (slope,) = torch.autograd.grad(size, c, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        slope.backward()

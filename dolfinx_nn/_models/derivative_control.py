@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._core.evaluate.domain import Domain
-from dolfinx_nn._core.pytorch import Context
+from dolfinx_nn._core.pytorch import Context, unwatched
 from dolfinx_nn._models.differences import irregular
 from dolfinx_nn._models.guard import guarded_zero
 from dolfinx_nn._models.integration import UnsettledError, integral
@@ -74,7 +74,7 @@ def _with_change(f: _Integrand, steps: Steps, mesh: int, x: Tensor, weights: Ten
     terms = f(mesh, x, weights)
     change = torch.zeros_like(terms)
     if steps:
-        with torch.no_grad():
+        with unwatched():
             ahead = f(mesh, x, weights, steps)
             behind = f(mesh, x, weights, [(source, -step) for source, step in steps])
         change = (ahead - behind).detach().nan_to_num()

@@ -11,9 +11,9 @@ from dolfinx_nn._core.reference.cells import CELLS
 from dolfinx_nn._core.reference.quadrature import from_cube
 from dolfinx_nn._core.space import Floats, Ints, Mask
 
-_LONGEST = 1e-2
+_LONGEST = 0.04
 """As a share of the body's extent, like the next two."""
-_TOTAL_LENGTH = 100.0
+_TOTAL_LENGTH = 400.0
 _LENGTH_OF_CELLS_AT_FACETS = 20.0
 """Cells that would cross the body so often in a row meet each large surface of facets."""
 _MOST_SEGMENTS = 1 << 16

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from dolfinx_nn._core.evaluate.domain import Domain
-from dolfinx_nn._core.pytorch import untracked_array
+from dolfinx_nn._core.pytorch import untracked_array, unwatched
 from dolfinx_nn._core.space import Floats, Mask
 from dolfinx_nn._models.base import BaseModel
 from dolfinx_nn._models.segments import Segments, beside_facets, random_segments
@@ -30,7 +30,7 @@ from dolfinx_nn._models.sources import perturbed
 Fields = Callable[[Tensor], Sequence[Tensor]]
 """From ``(n, gdim)`` points to ``(n, m)`` real entries of each field."""
 
-_KINK_HALVINGS = 4
+_KINK_HALVINGS = 6
 _JUMP_HALVINGS = 22
 """After both, a segment is about 1e-10 of the body."""
 _MOST_JUMPS = 1 << 10
@@ -174,14 +174,14 @@ class Smoothness:
         between = self._values(segments, np.arange(1, 8, 2) / 8)
         y = np.insert(y[is_rough], [1, 2, 3, 4], between, axis=1)
         is_second = _roughness(y[:, 4:], floor) > _roughness(y[:, :5], floor)
-        starts = 0.5 * is_second[:, None]
+        starts = np.where(is_second[:, None], 0.5, 0.0)
         halves = segments.between(starts, starts + 0.5)
         return halves, np.where(is_second[:, None, None], y[:, 4:], y[:, :5])
 
     def _values(self, segments: Segments, shares: Floats) -> Floats:
         return np.concatenate(self._each_field(segments, shares), axis=2)
 
-    @torch.no_grad()
+    @unwatched()
     def _each_field(self, segments: Segments, shares: Floats) -> list[Floats]:
         """``(n, len(shares), m)`` for each."""
         x = segments.points(self._body.current_domain(), shares)

@@ -44,6 +44,20 @@ def test_distances():
         assert found.item() == pytest.approx(exact, rel=0.01)
 
 
+def test_a_distance_s_derivative_at_a_kink():
+    # Of three ranks, one has no cell.
+    shard = dnn.to_torch(parabola("triangle", 1), gather=False)
+    c = torch.tensor(0.4, dtype=torch.float64, requires_grad=True)
+
+    def kink(x):
+        return x[:, 0] + torch.relu(x[:, 0] - c)
+
+    (share,) = torch.autograd.grad(dnn.distance(shard, kink) ** 2, c)
+    assert COMM.allreduce(share.item()) == pytest.approx(-(0.6**2), rel=0.01)
+    with pytest.raises(RuntimeError, match="jumps move"):
+        dnn.distance(shard, kink, "H1").backward()
+
+
 def test_grids_and_pictures():
     u = parabola("tetrahedron", 2)
     shard, whole = dnn.to_torch(u, gather=False), dnn.to_torch(u)
