@@ -204,7 +204,7 @@ def test_many_points_reach_a_function_in_pieces():
     # The backward pass runs after functional_call has put the frozen parameter back.
     holder = nn.Linear(1, 1).double().requires_grad_(False)
     holder.forward = dnn.Functional(dnn.to_ufl(lambda u: holder.bias**2 * u**2, u) * dx, [])
-    value = torch.func.functional_call(holder, {"bias": a[None]}, ())
+    value = torch.func.functional_call(holder, {"bias": a}, ())
     assert gradient(value, a).item() == pytest.approx(4 / 3, rel=1e-12)
     assert holder.bias.abs() < 1 and not holder.bias.requires_grad
 
