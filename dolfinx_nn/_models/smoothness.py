@@ -67,7 +67,7 @@ class Smoothness:
     """That of some fields in a body. All is collective.
 
     Args:
-        fields: They.
+        fields: Their entries at points.
         body: A model, with whose cells all points move.
         ranks: A mesh that is spread over ranks, if any is.
         eps: The fields' relative rounding error.
