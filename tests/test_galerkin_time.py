@@ -118,6 +118,26 @@ def test_many_points_with_their_own_times_agree_with_single_calls(heat):
     assert torch.allclose(along[3:], torch.autograd.grad(s(mu, x, t)[0, 3:].sum(), t)[0][3:])
 
 
+def test_a_masked_point_outside_leaves_an_output_s_gradient_finite(heat):
+    flux = copy.deepcopy(heat[1])["flux"]
+    flux.outside = "nan"
+    mu = torch.tensor([[0.7, 0.8]], dtype=torch.float64, requires_grad=True)
+    values = (flux(mu, x, 0.1)[0, 0, 0] for x in (X, torch.cat([X, 2 + X])))
+    assert torch.allclose(*(torch.autograd.grad(y, mu)[0] for y in values))
+
+
+def test_a_state_dict_brings_its_times():
+    V = fem.functionspace(meshes.box(COMM, "interval", 2), ("Lagrange", 1))
+    u, k, v = fem.Function(V), fem.Constant(V.mesh, 1.0), ufl.TestFunction(V)
+    rising = ufl.TrialFunction(V) * v * ufl.dx == (u + k) * v * ufl.dx
+    fast, slow = (
+        dnn.Surrogate.from_form(rising, u, {k: (1, 2)}, previous=[u], times=dt * np.arange(4))
+        for dt in (1, 2)
+    )
+    fast.load_state_dict(slow.state_dict())
+    assert fast([[1.5]], [0.3], t=2.0).item() == pytest.approx(1.5)
+
+
 def test_derivatives_in_time(heat, burgers):
     t = torch.tensor(0.13, dtype=torch.float64, requires_grad=True)
     for (case, s), name, x in ((heat, "energy", X), (burgers, "peak", X[:, :1])):

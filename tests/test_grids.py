@@ -161,6 +161,5 @@ def test_a_box_that_moves_has_no_derivative():
     for y in net.grid(3, t * net.bounds)[0], dnn.from_grid(values, t * net.bounds)([0.1, 0.1]):
         with pytest.raises(RuntimeError, match="no derivative in its bounds"):
             torch.autograd.grad(y.sum(), t)
-    for y in moved.bounds, moved.graph().points:
-        with pytest.raises(RuntimeError, match="no derivative in the displacement"):
-            y.sum().backward()
+    with pytest.raises(RuntimeError, match="no derivative in the displacement"):
+        moved.graph().points.sum().backward()

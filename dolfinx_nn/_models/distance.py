@@ -24,6 +24,7 @@ from dolfinx_nn._models.arguments import for_all_points, required
 from dolfinx_nn._models.callables import PointFunction, as_field, with_gradient
 from dolfinx_nn._models.derivative_control import controlled_integral
 from dolfinx_nn._models.fit import check_norm
+from dolfinx_nn._models.grids import GridField
 from dolfinx_nn._models.integration import integral
 from dolfinx_nn._models.model import Model, Moved
 from dolfinx_nn._models.moving_rules import carried
@@ -155,8 +156,10 @@ class _SquaredDifference:
         x = torch.from_numpy(region.sample(count, False, np.random.default_rng(0)).x)
         fields: list[list[Tensor]] = []
         read = sources_of(lambda: fields.extend(self._both_fields(x.to(self._a.device))))
-        # A network is linear in its coefficients.
+        # A network is linear in its coefficients, and a grid's field in its values.
         linear = {id(p) for m in self.models if isinstance(m, Network) for p in m.parameters()}
+        if isinstance(self._b, GridField):
+            linear.add(id(self._b.values))
         sources = [tensor for tensor in read if id(tensor) not in linear]
         dtypes = [torch.result_type(y, 1.0) for y in [*sources, *(ys[0] for ys in fields)]]
         roundings = [torch.finfo(dtype).eps for dtype in dtypes]

@@ -127,8 +127,13 @@ class Expression(Composite[Tensor]):
             if (source, len(axes)) not in tables:
                 where = points if source == CLOSEST else inside
                 tables[source, len(axes)] = self._table(where, source, len(axes), read)
+        has_nan = points.result.lost and points.outside.fill is None
+        if has_nan:
+            # The Functions' NaN at a point outside must not reach the Constants' gradient.
+            own = tables[CONSTANTS, 0]
+            tables[CONSTANTS, 0] = torch.where(points.lost[:, None], own.detach(), own)
         y = self._jet.run(formula, tables)
-        if points.result.lost and points.outside.fill is None:
+        if has_nan:
             # A condition or a formula without Functions would hide the NaN.
             y = torch.where(points.lost[:, None], not_a_number(y), y)
         y = y.to(self._result_type(tables, y.is_complex()))

@@ -52,7 +52,9 @@ def on_grid(
     with model.domain.together("making a grid"):
         counts = tuple(map(operator.index, np.broadcast_to(shape, np.shape(shape) or model.gdim)))
         arguments = for_all_points(model.arguments, given)
-    corners = as_tensor(model.bounds if bounds is None else bounds)
+    if bounds is None:
+        bounds = model.bounds + torch.as_tensor(model.guard_displacement(_refuse_moving_box)).cpu()
+    corners = as_tensor(bounds)
     box = checked_bounds(corners, model.gdim)
     if len(counts) != model.gdim or any(np.less(counts, np.where(box[0] < box[1], 2, 1))):
         raise ValueError(
@@ -212,7 +214,7 @@ class GridField:
     """What :func:`from_grid` gives."""
 
     def __init__(self, values: Tensor, corners: Tensor, fills: list[_Fill]) -> None:
-        self._values = values
+        self.values = values
         self._corners = corners
         self._box = corners.detach().to(values.device, torch.float64, copy=True)
         self._fills = [_Fill._make(part.to(values.device) for part in fill) for fill in fills]
@@ -221,7 +223,7 @@ class GridField:
         """``(..., *value_shape)``: the values at ``(..., gdim)`` points."""
         low, high = self._box
         gdim = len(low)
-        shape = self._values.shape[:gdim]
+        shape = self.values.shape[:gdim]
         points = as_points(x, gdim).to(low)
         last = low.new_tensor(shape) - 1
         # In steps of the grid, with a row for each axis.
@@ -241,11 +243,11 @@ class GridField:
             return lower.lerp(along(axis + 1, offset + strides[axis]), shares[axis])
 
         y = _in_fixed_box(torch.where(inside[:, None], along(0, 0), math.nan), self._corners)
-        return y.reshape(points.shape[:-1] + self._values.shape[gdim:])
+        return y.reshape(points.shape[:-1] + self.values.shape[gdim:])
 
     def _table(self) -> Tensor:
         """``(points, entries)``: the values, continued beyond the mask."""
-        values = self._values[..., None].flatten(self._box.shape[1]).flatten(0, -2)
+        values = self.values[..., None].flatten(self._box.shape[1]).flatten(0, -2)
         table = values if values.is_floating_point() or values.is_complex() else values.double()
         for targets, sums, sources, weights in self._fills:
             terms = weights[:, None].to(table.dtype) * table.index_select(0, sources)

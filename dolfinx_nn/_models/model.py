@@ -325,11 +325,6 @@ class Moved(Model, Generic[M]):
         return graph._replace(points=graph.points + self.guard_displacement(_refuse_derivative))
 
     @property
-    def bounds(self) -> Tensor:
-        """The box of the body as it is now. A derivative of it raises."""
-        return super().bounds + torch.as_tensor(self.guard_displacement(_refuse_derivative)).cpu()
-
-    @property
     def times(self) -> Tensor:
         """The times of the field's steps."""
         return cast(_Parts, self.field).times
@@ -438,8 +433,8 @@ class Moved(Model, Generic[M]):
 
 def _refuse_derivative() -> NoReturn:
     raise RuntimeError(
-        "A moved model's bounds and the points of its graph have no derivative in the "
-        "displacement. Detach them, or evaluate the displacement at points of the original mesh."
+        "The points of a moved model's graph have no derivative in the displacement. Detach them, "
+        "or evaluate the displacement at the points of the original graph."
     )
 
 

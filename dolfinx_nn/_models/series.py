@@ -177,9 +177,7 @@ class Series(Composite[Tensor], Generic[Step]):
 
     def read_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """Take the times. With another number of steps, the coefficients are refused."""
-        times = state.pop(f"{prefix}times", None)
-        if times is not None and len(times) == len(self):
-            self.timeline = Times(times)
+        self.timeline = self.timeline.from_state(state, prefix)
 
     def extra_repr(self) -> str:
         """Describe the times."""

@@ -1,9 +1,9 @@
-"""Find the tensors that a function reads, wherever it keeps them, and change them for a while."""
+"""Find the tensors that a function reads, wherever it keeps them, and let it read others."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -39,54 +39,41 @@ def sources_of(f: Callable[[], object]) -> list[Tensor]:
     ]
 
 
-def perturbed(steps: Steps) -> AbstractContextManager[None]:
-    """Within the block, each entry of these tensors is off by up to its step."""
-    pairs = []
+def perturbed(steps: Steps) -> AbstractContextManager[object]:
+    """Within the block, each entry of these tensors is read as off by up to its step."""
+    substitutes = {}
     with untraced():
         for source, step in steps:
-            plain = torch.func.debug_unwrap(source)
-            pattern = irregular(plain.numel()).view(plain.shape).to(plain.data)
-            pairs.append((plain, plain.data + step * pattern))
-    return _with_values(pairs)
+            plain = torch.func.debug_unwrap(source).detach()
+            pattern = irregular(plain.numel()).view(plain.shape).to(plain)
+            substitutes[id(source)] = plain + step * pattern
+    return _Substitution(substitutes)
 
 
-@contextmanager
-def standing_in(now: Sequence[Tensor], earlier: Sequence[Tensor]) -> Iterator[None]:
-    """Within the block, tensors have the values and the ``requires_grad`` of those they replaced.
-
-    Nothing changes unless the two lists match.
-    """
-    pairs = [(new, old) for new, old in zip(now, earlier) if new is not old]
-    if [(t.shape, t.dtype) for t in now] != [(t.shape, t.dtype) for t in earlier]:
-        pairs = []
-    toggled = [new for new, old in pairs if new.is_leaf and new.requires_grad != old.requires_grad]
-
-    def toggle() -> None:
-        for tensor in toggled:
-            tensor.requires_grad_(not tensor.requires_grad)
-
-    toggle()
-    try:
-        with _with_values([(new, old.data) for new, old in pairs]):
-            yield
-    finally:
-        toggle()
+def standing_in(now: Sequence[Tensor], earlier: Sequence[Tensor]) -> AbstractContextManager[object]:
+    """Within the block, the earlier tensors are read for the present ones, if the lists match."""
+    match = [(t.shape, t.dtype) for t in now] == [(t.shape, t.dtype) for t in earlier]
+    substitutes = {id(new): old for new, old in zip(now, earlier) if new is not old}
+    return _Substitution(substitutes) if match and substitutes else nullcontext()
 
 
-@contextmanager
-def _with_values(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """Each first tensor has the second's memory in the block, so nothing is overwritten."""
-    with untraced():
-        originals = [tensor.data for tensor, _ in pairs]
-    try:
-        with untraced():
-            for tensor, values in pairs:
-                tensor.data = values
-        yield
-    finally:
-        with untraced():
-            for (tensor, _), original in zip(pairs, originals):
-                tensor.data = original
+class _Substitution(TorchFunctionMode):
+    """Operations get other tensors for those with some ``id``. Other threads see no change."""
+
+    def __init__(self, substitutes: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._substitutes = substitutes
+
+    def __torch_function__(
+        self, func: Callable[..., T], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> T:
+        named = {name: self._replaced(value) for name, value in (kwargs or {}).items()}
+        return func(*map(self._replaced, args), **named)
+
+    def _replaced(self, given: object) -> object:
+        if isinstance(given, list | tuple) and type(given) in (list, tuple):
+            return type(given)(map(self._replaced, given))
+        return self._substitutes.get(id(given), given)
 
 
 class _Reads(TorchFunctionMode):

@@ -174,6 +174,16 @@ class Family(Wrapper):
         field = ModeSums(basis, c[None], mu[:, :0])
         return self._at(self._moves(self.weights(mu)), policy, field, points, 0)
 
+    def write_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add any times."""
+        if (times := self.times) is not None:
+            state[f"{prefix}times"] = times
+
+    def read_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Take any times."""
+        if self.timeline is not None:
+            self.timeline = self.timeline.from_state(state, prefix)
+
     def _of_rows(
         self,
         points: Points,

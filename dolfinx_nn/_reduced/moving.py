@@ -128,7 +128,7 @@ def _by_newton(
     field: ModeSums, displacement: ModeSums, x: Tensor, order: int
 ) -> tuple[Tensor, Tensor]:
     """The fields at the points ``X`` with ``X + displacement(X) = x``, and where there is none."""
-    basis, modes, weights = displacement
+    basis, modes, weights, _ = displacement
     target = x.expand(weights.shape[0], -1, -1)
     fixed = ModeSums(basis, modes.detach(), weights.detach())
     X, lost = _points_at_rest(fixed, target.detach())

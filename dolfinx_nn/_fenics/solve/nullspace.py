@@ -39,8 +39,8 @@ NullFunctions = Sequence[fem.Function | Blocks]
 _ROUNDING = 1e-10
 # Quadrature and interpolation on a coarse mesh leave loads out of balance by up to this share.
 _IMBALANCE = 0.1
-# The rounding of the rows is estimated from one sample, which may be this much too small.
-_ROUNDING_MARGIN = 10
+# The rounding of the rows is estimated from one sample, which lacks that of the element's tables.
+_ROUNDING_MARGIN = 1e3
 
 
 class Projection(NamedTuple):

@@ -78,6 +78,11 @@ class Times:
 
         return self._tables.get(device, make)
 
+    def from_state(self, state: dict[str, Tensor], prefix: str) -> Times:
+        """Take the times out of a ``state_dict``. Unless it has equally many, these remain."""
+        times = state.pop(f"{prefix}times", None)
+        return self if times is None or len(times) != self.count else Times(times)
+
     def interval(self, t: float) -> tuple[int, float]:
         """For one time in range: the step before it, and the share of the next step."""
         step = min(int(self.values.searchsorted(t, "right")), self.count - 1) - 1
