@@ -8,11 +8,15 @@
 | ``degrees`` | The degrees that it starts at and may change to |
 | ``norms`` | The sub-fields' norms, and the distance between two solutions |
 | ``indicators`` | Each cell's error, from the decay of its orthogonal expansion |
+| ``kinks`` | Layers for the check, at facets where the solution has a kink |
 | ``targets`` | The vertices, edges and facets to grade towards |
 | ``strategy`` | What each bisection and each layer would gain, and what it would cost |
 | ``steps`` | Chooses among them |
 | ``plan`` | A mesh as plain arrays: bisected cells, and the layers at their entities |
 | ``meshes`` | From a plan to a DOLFINx mesh with its tags |
-| ``fitting`` | The solve of ``approximate`` |
+| ``field`` | The field that ``approximate`` is given |
+| ``fitting`` | Its solve |
+| ``thin`` | The same within thin faces and cells |
+| ``truth`` | The distance of its result from that field |
 | ``simplex`` | Tables of the reference cell |
 """

@@ -4,38 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from numbers import Real
 from typing import get_args
 
 import numpy as np
-import torch
 from dolfinx import fem
 from dolfinx.mesh import Mesh, MeshTags
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
-from dolfinx_nn._core.evaluate.outside import Outside
+from dolfinx_nn._fenics.adapt.field import GivenField
 from dolfinx_nn._fenics.adapt.fitting import fit
 from dolfinx_nn._fenics.adapt.loop import Loop
 from dolfinx_nn._fenics.adapt.meshes import Mesher
-from dolfinx_nn._fenics.adapt.norms import Norm, Truth
+from dolfinx_nn._fenics.adapt.norms import Norm
 from dolfinx_nn._fenics.adapt.result import Adapted
+from dolfinx_nn._fenics.adapt.truth import Truth
 from dolfinx_nn._fenics.compat import cpp_object
 from dolfinx_nn._fenics.interpolate.api import Field
 from dolfinx_nn._fenics.refine.checks import check_mesh
 from dolfinx_nn._fenics.refine.driver import Refinement
 from dolfinx_nn._fenics.refine.tags import check_tags
-from dolfinx_nn._fenics.refine.topology import vertex_nodes
 from dolfinx_nn._fenics.spaces import leaves
-from dolfinx_nn._layers.layered import Layered
-from dolfinx_nn._models.callables import as_field, as_input, in_eval_mode, with_gradient
-from dolfinx_nn._models.model import Model
-from dolfinx_nn._mpi.collectives import allgather_rows, raise_together
+from dolfinx_nn._models.callables import in_eval_mode
+from dolfinx_nn._mpi.collectives import raise_together
 
 MAX_DOFS = 300_000
-PROBES = 5
-"""So many points, unlike any number of coordinates, show the shape of a function's values."""
 
 
 def adapt(
@@ -132,50 +126,12 @@ def approximate(
     """
     check_mesh(msh)
     with in_eval_mode(f) if isinstance(f, nn.Module) else nullcontext():
-        shape = _value_shape(f, msh)
+        given = GivenField(f, msh)
 
         def solve(msh: Mesh, degree: int, **_: MeshTags) -> fem.Function:
-            return fit(f, msh, degree, shape)
+            return fit(given, msh, degree)
 
-        truth = partial(_truth, f, shape, msh.topology.dim < msh.geometry.dim)
-        return _run(solve, msh, tol, norm, cell_tags, facet_tags, max_dofs, progress, truth)
-
-
-@torch.no_grad()
-def _truth(
-    f: Field, shape: tuple[int, ...], on_surface: bool, x: Tensor, order: int
-) -> Tensor | None:
-    """The field at one rank's points, if that rank can tell it alone."""
-    if (order and on_surface) or (isinstance(f, Model) and f.is_shard):
-        return None
-    if isinstance(f, Model):
-        return f.call(f.search(x, Outside("nearest")), order)
-    if not order:
-        return as_field(f, x, shape)
-    try:
-        return with_gradient(f, x, shape)[1]
-    except (TypeError, RuntimeError):
-        # It computes outside PyTorch, so only the finer fit can judge its gradient.
-        return None
-
-
-@torch.no_grad()
-def _value_shape(f: Field, msh: Mesh) -> tuple[int, ...]:
-    """That of a model, or of a function's values at the centres of some cells. Collective."""
-    if isinstance(f, Model | Layered):
-        return f.value_shape
-    centres = msh.geometry.x[vertex_nodes(msh)[:PROBES], : msh.geometry.dim].mean(axis=1)
-    x = torch.from_numpy(allgather_rows(msh.comm, centres)).double()
-    with raise_together(msh.comm):
-        if not callable(f):
-            raise TypeError(f"f must be a function of points or a model, not {type(f).__name__}.")
-        shape = tuple(torch.as_tensor(f(as_input(f, x[np.arange(PROBES) % len(x)]))).shape)
-        if shape[:1] != (PROBES,):
-            raise ValueError(
-                f"For points of shape {(PROBES, x.shape[1])}, f must give a row for each point, "
-                f"but gives the shape {shape}."
-            )
-    return () if shape[1:] == (1,) else shape[1:]
+        return _run(solve, msh, tol, norm, cell_tags, facet_tags, max_dofs, progress, given.truth)
 
 
 def _check_settings(tol: float, norm: Norm | Sequence[Norm | None], max_dofs: int) -> None:
@@ -186,7 +142,8 @@ def _check_settings(tol: float, norm: Norm | Sequence[Norm | None], max_dofs: in
     named = [own for own in norm if own is not None] if isinstance(norm, list | tuple) else [norm]
     if not named or any(own not in get_args(Norm) for own in named):
         raise ValueError(
-            f'norm must be "H1", "L2" or "max", or list one for each sub-field, not {norm!r}.'
+            f'norm must be "H1", "L2" or "max", not {norm!r}. For a mixed space, adapt also takes '
+            "a list with one for each sub-field."
         )
 
 

@@ -14,32 +14,37 @@ import numpy as np
 from dolfinx import fem
 from dolfinx.mesh import Mesh
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 
 from dolfinx_nn._core.reference.quadrature import gauss_rule
 from dolfinx_nn._core.space import Floats
+from dolfinx_nn._fenics.adapt.field import GivenField
 from dolfinx_nn._fenics.adapt.simplex import Polynomials, at_points, orthonormal
+from dolfinx_nn._fenics.adapt.thin import refit_thin_cells
 from dolfinx_nn._fenics.elements import UflElement
-from dolfinx_nn._fenics.interpolate.api import Field, to_function
+from dolfinx_nn._fenics.interpolate.api import to_function
 
 EXTRA_DEGREES = 3
 """Within an entity, the field is taken as its L2 projection onto so many more degrees."""
 
 
-def fit(f: Field, msh: Mesh, degree: int, shape: tuple[int, ...]) -> fem.Function:
+def fit(f: GivenField, msh: Mesh, degree: int) -> fem.Function:
     """A Lagrange Function that fits ``f``, from its values alone. Collective."""
-    element = _element(msh.basix_cell(), degree, msh.geometry.x.dtype.name)
+    shape = f.shape
+    element = _element(msh.basix_cell(), degree, msh.geometry.x.dtype.name, f.may_jump)
     blocked = basix.ufl.blocked_element(element, shape) if shape else element
-    fitted = to_function(f, fem.functionspace(msh, blocked))
+    fitted = to_function(f.values, fem.functionspace(msh, blocked))
     V = fem.functionspace(msh, ("Lagrange", degree, shape))
-    u = fem.Function(V, dtype=fitted.x.array.dtype, name=fitted.name)
+    u = fem.Function(V, dtype=fitted.x.array.dtype, name=f.name)
     u.interpolate(fitted)
     u.x.scatter_forward()
+    refit_thin_cells(u, f)
     return u
 
 
 @cache
-def _element(cell: basix.CellType, degree: int, dtype: str) -> UflElement:
-    """The element whose DOFs are those of the fit."""
+def _element(cell: basix.CellType, degree: int, dtype: str, discontinuous: bool) -> UflElement:
+    """The element whose DOFs are those of the fit. Discontinuous, it reads each cell's own side."""
     corners = np.asarray(basix.geometry(cell))
     points = [[corner[None] for corner in corners]]
     matrices: list[list[NDArray]] = [[np.ones((1, 1, 1, 1))] * len(corners)]
@@ -47,10 +52,19 @@ def _element(cell: basix.CellType, degree: int, dtype: str) -> UflElement:
         shares, matrix = _functionals(basix.cell.sub_entity_type(cell, dim, 0).name, dim, degree)
         points.append([shares @ corners[vertices] for vertices in entities])
         matrices.append([matrix[:, None, :, None]] * len(entities))
+    if discontinuous:
+        # Basix wants all DOFs of such an element in the cell itself.
+        blocks = [matrix[:, 0, :, 0] for entities in matrices for matrix in entities]
+        all_points = np.vstack([own for entities in points for own in entities])
+        points = [[own[:0] for own in entities] for entities in points]
+        matrices = [[matrix[:0, :, :0] for matrix in entities] for entities in matrices]
+        points[-1] = [all_points]
+        matrices[-1] = [block_diag(*blocks)[:, None, :, None]]
     span = np.eye(math.comb(degree + len(corners) - 1, degree))
     space = basix.MapType.identity, basix.SobolevSpace.H1
+    degrees = degree, degree
     return basix.ufl.custom_element(
-        cell, [], span, points, matrices, 0, *space, False, degree, degree, dtype=np.dtype(dtype)
+        cell, [], span, points, matrices, 0, *space, discontinuous, *degrees, dtype=np.dtype(dtype)
     )
 
 

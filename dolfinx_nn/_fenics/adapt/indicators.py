@@ -15,6 +15,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from dolfinx_nn._core.reference.cells import CELLS
+from dolfinx_nn._core.reference.quadrature import gauss_rule
 from dolfinx_nn._core.space import Floats, Ints
 from dolfinx_nn._fenics.adapt.norms import CellRule, SubField, for_each_cell
 from dolfinx_nn._fenics.adapt.simplex import edge_ends, orthonormal
@@ -77,7 +78,7 @@ def indicators(
             rows[:, k, : own.shape[1]] = own
         return rows
 
-    rows = for_each_cell(comm, net, 2 * highest, expand)[np.argsort(places)]
+    rows = for_each_cell(comm, net, gauss_rule(cell, 2 * highest), expand)[np.argsort(places)]
     power = MAX_POWER if any(field.norm == "max" for field in fields) else 2
     errors, following = np.zeros((2, len(rows)))
     lower = np.zeros((len(rows), highest + 1))

@@ -15,14 +15,15 @@ import numpy as np
 from dolfinx import fem
 from tqdm import tqdm
 
-from dolfinx_nn._core.space import Floats
-from dolfinx_nn._fenics.adapt import degrees, norms
-from dolfinx_nn._fenics.adapt.indicators import TINY, indicators
+from dolfinx_nn._core.space import Floats, Ints
+from dolfinx_nn._fenics.adapt import degrees, kinks, norms
+from dolfinx_nn._fenics.adapt.indicators import TINY, Indicators, indicators
 from dolfinx_nn._fenics.adapt.meshes import Mesher
-from dolfinx_nn._fenics.adapt.norms import Norm, SubField, Truth
+from dolfinx_nn._fenics.adapt.norms import Norm, SubField
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.result import Adapted, Step, ToleranceError
 from dolfinx_nn._fenics.adapt.strategy import TRUSTED, Strategy
+from dolfinx_nn._fenics.adapt.truth import Truth, distance_from
 from dolfinx_nn._fenics.convert.api import to_torch
 from dolfinx_nn._fenics.refine.driver import Refinement
 from dolfinx_nn._models.network import Network
@@ -74,6 +75,8 @@ class _Trial(NamedTuple):
     network: Network
     fields: list[SubField]
     sizes: Floats
+    places: Ints
+    found: Indicators
     strategy: Strategy
 
     def dofs(self, plan: Plan, degree: int) -> float:
@@ -197,7 +200,7 @@ class Loop:
             changes = (in_cells[np.argsort(places)] ** found.power).sum(axis=1)
         strategy = Strategy(plan, degree, found, changes)
         self._record(net, degree + 1, self._calibration * strategy.estimate_at(degree + 1), False)
-        return _Trial(plan, degree, net, fields, sizes, strategy)
+        return _Trial(plan, degree, net, fields, sizes, places, found, strategy)
 
     def _record(self, net: Network, degree: int, error: float, is_checked: bool) -> None:
         dofs = net.coefficients.numel()
@@ -301,11 +304,20 @@ class Loop:
             if zoomed is None:
                 break
             finer = self._try(zoomed, degree, finer)
+        finer = self._beside_kinks(finer)
         result = self._measure(trial.plan, finer)
         self._checked.append(result.error)
         if self._best is None or result.error < self._best.error:
             self._best = result
         return result, finer
+
+    def _beside_kinks(self, finer: _Trial) -> _Trial:
+        """The check's solve, with layers at the facets where it has a kink."""
+        strips = kinks.strip_errors(
+            self._comm, finer.network, finer.fields, finer.sizes, finer.plan, finer.places
+        )
+        plan = kinks.with_layers_at_kinks(finer.plan, finer.found, strips, self._tol)
+        return finer if plan.equals(finer.plan) else self._try(plan, finer.degree)
 
     def _measure(self, plan: Plan, finer: _Trial) -> Adapted:
         """The solution on a plan, with its distance from a solve of one degree more."""
@@ -318,8 +330,8 @@ class Loop:
         rest = min(finer.strategy.tail_at(degree + 1), MOST_REST * largest)
         errors = distances / largest * np.hypot(largest + finer.strategy.hidden, rest)
         if self._truth is not None:
-            direct = norms.distances_from(self._comm, net, self._truth, finer.fields, finer.sizes)
-            errors = np.maximum(errors, direct)
+            direct = distance_from(self._comm, net, self._truth, finer.fields[0])
+            errors = np.maximum(errors, direct / (finer.sizes[0] or 1.0))
         error = float(errors.max())
         self._record(net, degree, error, True)
         by_number = {field.number: own for field, own in zip(finer.fields, errors.tolist())}

@@ -3,7 +3,7 @@
 import numpy as np
 from dolfinx.mesh import Mesh, MeshTags
 
-from dolfinx_nn._core.space import Ints, Mask
+from dolfinx_nn._core.space import Floats, Ints, Mask
 from dolfinx_nn._fenics.adapt.plan import Limits, Plan, descendants
 from dolfinx_nn._fenics.adapt.simplex import dimensions
 from dolfinx_nn._fenics.compat import coordinate_maps
@@ -47,7 +47,11 @@ class Mesher:
         x = corners.reshape(-1, msh.geometry.dim)[first].astype(np.float64)
         order = np.lexsort(nodes.T)
         is_singular = _singular_edges(msh, cell_tags, facet_tags)
-        self.coarse = Plan.coarse(x, nodes[order], is_singular[order], limits)
+        tags = _cell_values(msh, cell_tags)
+        is_tagged = _tagged_facets(msh, facet_tags)
+        self.coarse = Plan.coarse(
+            x, nodes[order], is_singular[order], tags[order], is_tagged[order], limits
+        )
         # For each cell of that plan, its local number if this rank owns it.
         self._local = order - sum(comm.allgather(len(local))[: comm.rank])
 
@@ -72,3 +76,19 @@ def _singular_edges(msh: Mesh, cell_tags: MeshTags | None, facet_tags: MeshTags 
     edges = singularities(msh, cell_tags=cell_tags, facet_tags=facet_tags)["edges"]
     marks = mark(msh, np.zeros(len(msh.geometry.x), bool), edges, facets=np.empty(0, np.int32))
     return (allgather_rows(msh.comm, marks) < tdim) & (dimensions(tdim + 1) == 1)
+
+
+def _cell_values(msh: Mesh, cell_tags: MeshTags | None) -> Floats:
+    """``(cells of all ranks,)``: their tags, or minus infinity. Collective."""
+    values = np.full(len(vertex_nodes(msh)), -np.inf)
+    if cell_tags is not None:
+        values[cell_tags.indices] = cell_tags.values
+    return allgather_rows(msh.comm, values[: owned_cells(msh)])
+
+
+def _tagged_facets(msh: Mesh, facet_tags: MeshTags | None) -> Mask:
+    """``(cells of all ranks, columns)``: the tagged facets, and their sides. Collective."""
+    none = np.empty(0, np.int32)
+    facets = none if facet_tags is None else facet_tags.indices
+    marks = mark(msh, np.zeros(len(msh.geometry.x), bool), none, facets)
+    return allgather_rows(msh.comm, marks) < msh.topology.dim

@@ -25,13 +25,7 @@ from dolfinx_nn._models.network import Network
 from dolfinx_nn._mpi.collectives import allgather_rows, raise_together
 
 Norm = Literal["H1", "L2", "max"]
-Truth = Callable[[Tensor, int], Tensor | None]
-"""A field's values, or for order 1 its gradients, at some points. None if they are unknown."""
 
-TRUTH_POINTS = 200_000
-"""About so many points compare a result with a known field."""
-MOST_POINTS_PER_AXIS = 40
-"""Within a cell. The first of them then lies within a thousandth of the cell from its side."""
 CONSTANT = 1e6
 """A field that varies by fewer than so many roundings of its values counts as constant."""
 MOST_CONSTANT = 1e-5
@@ -91,13 +85,15 @@ class CellRule:
     Attributes:
         x: ``(cells * points, gdim)``.
         weights: ``(cells, points)``.
+        jacobians: ``(cells, points, gdim, tdim)``, with one point for all in affine cells.
     """
 
     def __init__(self, net: Network, cells: Ints, X: Floats, weights: Floats) -> None:
         mesh = replace(net.space.mesh, nodes=net.space.mesh.nodes[cells])
         x = images(mesh, X).reshape(-1, mesh.gdim)
+        self.jacobians = jacobians(mesh, X)
         # Unlike the Gram determinant, this is accurate in thin cells.
-        R = np.linalg.qr(jacobians(mesh, X), mode="r")
+        R = np.linalg.qr(self.jacobians, mode="r")
         self.weights = weights * np.abs(np.diagonal(R, axis1=2, axis2=3).prod(axis=2))
         points = CellPoints(x, cells.repeat(len(X)), np.tile(X, (len(cells), 1)))
         self._points = net.domain.in_cells(points, net.policy, net.device)
@@ -122,16 +118,18 @@ class CellRule:
 
 
 def for_each_cell(
-    comm: MPI.Comm, net: Network, degree: int, compute: Callable[[CellRule], NDArray]
+    comm: MPI.Comm,
+    net: Network,
+    reference_rule: tuple[Floats, Floats],
+    compute: Callable[[CellRule], NDArray],
 ) -> NDArray:
-    """A row for each cell, from a Gauss rule of this degree. The ranks share them. Collective."""
+    """A row for each cell, from these points and weights. The ranks share them. Collective."""
     with raise_together(comm):
-        rows = [compute(rule) for rule in _rules(comm, net, degree)]
+        rows = [compute(rule) for rule in _rules(comm, net, *reference_rule)]
     return allgather_rows(comm, np.concatenate(rows) if rows else [])
 
 
-def _rules(comm: MPI.Comm, net: Network, degree: int) -> Iterator[CellRule]:
-    X, weights = gauss_rule(net.space.mesh.cell, degree)
+def _rules(comm: MPI.Comm, net: Network, X: Floats, weights: Floats) -> Iterator[CellRule]:
     own = np.array_split(np.arange(net.space.mesh.ncells), comm.size)[comm.rank]
     # Larger batches would have machine code compiled for each degree.
     step = max((WORTHWHILE - 1) // len(X), 1)
@@ -143,7 +141,7 @@ def sizes(comm: MPI.Comm, net: Network, fields: list[SubField]) -> Floats:
     """The norms that the sub-fields' errors are relative to. Collective."""
     degree = 2 * max(field.degree for field in fields)
     plain = [field._replace(norm="L2", centred=False) for field in fields]
-    both, _ = _norms(comm, net, fields + plain, degree, lambda rule, order: rule.own(order))
+    both, _ = sampled_norms(comm, net, fields + plain, degree, lambda rule, order: rule.own(order))
     own, magnitudes = np.split(both, 2)
     diameter = np.linalg.norm(np.ptp(net.space.mesh.x, axis=0))
     magnitudes /= diameter ** np.array([field.order for field in fields])
@@ -162,38 +160,20 @@ def distances(
 
     # A maximum may lie between the points that suffice for an integral.
     degree = max((4 if field.norm == "max" else 2) * field.degree for field in fields)
-    total, in_cells = _norms(comm, net, fields, degree, difference)
+    total, in_cells = sampled_norms(comm, net, fields, degree, difference)
     sizes = np.where(sizes > 0, sizes, 1)
     return total / sizes, in_cells / sizes
 
 
-def distances_from(
-    comm: MPI.Comm, net: Network, truth: Truth, fields: list[SubField], sizes: Floats
-) -> Floats:
-    """The relative norms of ``net - truth``, from far more points than a fit reads. Collective."""
-
-    def difference(rule: CellRule, order: int) -> NDArray:
-        own = rule.own(order)
-        true = truth(rule.x, order)
-        if true is None:
-            return np.zeros_like(own)
-        # Autograd may give NaN at a point where a formula has a kink.
-        return np.nan_to_num(own - true.numpy(force=True).reshape(own.shape))
-
-    mesh = net.space.mesh
-    per_axis = round((TRUTH_POINTS / mesh.ncells) ** (1 / net.domain.tdim))
-    per_axis = min(max(per_axis, fields[0].degree + 2), MOST_POINTS_PER_AXIS)
-    total, _ = _norms(comm, net, fields, 2 * per_axis - 1, difference)
-    return total / np.where(sizes > 0, sizes, 1)
-
-
-def _norms(
+def sampled_norms(
     comm: MPI.Comm,
     net: Network,
     fields: list[SubField],
     degree: int,
     sample: Callable[[CellRule, int], NDArray],
 ) -> tuple[Floats, Floats]:
+    """The sub-fields' norms by a rule of this degree: in all, and in each cell. Collective."""
+
     def moments(rule: CellRule) -> NDArray:
         """For each cell and sub-field: the volume, the norm, and the mean that it leaves out."""
         samples = {order: sample(rule, order) for order in {field.order for field in fields}}
@@ -212,7 +192,7 @@ def _norms(
                 rows[:, k, 1] = length(np.sqrt(rule.weights)[:, :, None] * y, axis=(1, 2))
         return rows
 
-    rows = for_each_cell(comm, net, degree, moments)
+    rows = for_each_cell(comm, net, gauss_rule(net.space.mesh.cell, degree), moments)
     volumes = rows[:, :, :1].real
     means = rows[:, :, 2:]
     between_cells = np.sqrt(volumes) * (means - (volumes * means).sum(axis=0) / volumes.sum(axis=0))

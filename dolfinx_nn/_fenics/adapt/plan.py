@@ -27,14 +27,15 @@ SIGMA = 0.25
 """The factor by which the cells shrink from one layer to the next."""
 GRADING = np.dtype(
     [(name, float) for name in ("depth", "tried", "error", "around", "rate", "factor")]
-    + [("is_sharp", bool), ("is_singular", bool)]
+    + [("is_sharp", bool), ("is_singular", bool), ("is_interface", bool)]
 )
 """What is known of an entity.
 
 Its cells shrink by ``SIGMA ** depth``. With the depth ``tried``, the innermost cells showed this
 ``error``, and the other layers ``around``. One more layer multiplies it by about ``rate``, and the
 error that it causes is ``factor`` times as large. Bisection lowers the depths by parts of a layer.
-An edge of the body ``is_sharp``, and one that ``singularities`` finds ``is_singular``.
+An edge of the body ``is_sharp``, and one that ``singularities`` finds ``is_singular``. A
+facet that is tagged, or lies between cells of different tags, ``is_interface``.
 """
 BEND = 5
 """Where graded facets meet at more than so many degrees, a layer has a corner."""
@@ -212,11 +213,22 @@ class Plan:
     gradings: NDArray
 
     @classmethod
-    def coarse(cls, x: Floats, nodes: Ints, is_singular: Mask, limits: Limits) -> Plan:
-        """The plan of a mesh as it is. ``is_singular`` is ``(cells, columns)``."""
+    def coarse(
+        cls,
+        x: Floats,
+        nodes: Ints,
+        is_singular: Mask,
+        tags: Floats,
+        is_tagged: Mask,
+        limits: Limits,
+    ) -> Plan:
+        """The plan of a mesh as it is, with its cells' tags. The masks are ``(cells, columns)``."""
         base = Base(x, uncut(nodes, np.arange(len(nodes))), limits)
         gradings = np.zeros(len(base.dimensions), GRADING)
         gradings["is_singular"][base.entities[is_singular]] = True
+        highest = base.reduce(np.maximum, tags[:, None], -np.inf)
+        gradings["is_interface"] = base.reduce(np.minimum, tags[:, None], np.inf) < highest
+        gradings["is_interface"][base.entities[is_tagged]] = True
         if base.width == 4:
             is_boundary = (base.dimensions == 2) & (base.reduce(np.add, np.ones(1), 0.0) == 1)
             gradings["is_sharp"] = base.bends(is_boundary, 2, CURVED_BEND)

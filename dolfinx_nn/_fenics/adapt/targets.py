@@ -76,9 +76,6 @@ def _elected(plan: Plan, within: Ints, found: Indicators) -> Mask:
     voted = is_near & (np.arange(2**base.width) == _error_columns(found)[:, None])
     votes = np.bincount(within[voted], errors[voted], count)
     elected = votes > patches / 2
-    # The geometry makes some edges likely, so they need less evidence.
-    is_close = np.bincount(within[is_near], errors[is_near], count) > patches / 2
-    likely = plan.gradings["is_singular"] | (plan.gradings["is_sharp"] & is_close)
 
     is_coarse = dimensions(base.width)[parent_columns(base.cells)] == dimensions(base.width)
     is_dominant = (base.dimensions == 0) & (votes > DOMINANT * found.errors.sum())
@@ -89,6 +86,14 @@ def _elected(plan: Plan, within: Ints, found: Indicators) -> Mask:
     # The cells that touch a layer with one vertex see a singular point there.
     part, whole = (base.entities[:, columns] for columns in sides(base.width))
     elected[part[elected[whole] & (part != whole)]] = False
+
+    # The geometry makes some edges likely, so they need less evidence, unless they touch a layer.
+    has_layer = (elected | plan.is_target) & (base.dimensions == base.width - 2)
+    in_layer = np.zeros(count, bool)
+    in_layer[part[has_layer[whole]]] = True
+    is_close = np.bincount(within[is_near], errors[is_near], count) > patches / 2
+    is_close[whole[in_layer[part]]] = False
+    likely = plan.gradings["is_singular"] | (plan.gradings["is_sharp"] & is_close)
     return (elected | likely) & (base.limits.thin | (base.dimensions == 0))
 
 

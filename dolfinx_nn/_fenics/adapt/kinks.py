@@ -1,0 +1,103 @@
+"""Layers for the check, at facets where the solution has a kink.
+
+Data may jump in the strip between a facet and the first quadrature points. Each solve then puts the
+kink on the facet, and they agree with each other but not with the true solution. Only thinner cells
+tell the two apart. The jump of the normal derivative bounds the error that the strip can hide.
+"""
+
+import math
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from dolfinx_nn._core.space import Floats, Ints
+from dolfinx_nn._fenics.adapt.indicators import TINY, Indicators
+from dolfinx_nn._fenics.adapt.norms import CellRule, SubField, for_each_cell, length
+from dolfinx_nn._fenics.adapt.plan import SIGMA, Base, Plan, parent_columns
+from dolfinx_nn._models.network import Network
+
+STANDS_OUT = 5
+"""A kink hides so many times the error of its cells. Lesser jumps are those of any solution."""
+HIDDEN_SHARE = 0.25
+"""All strips together may hide this share of ``tol``."""
+MOST_LAYERS = 6
+"""They narrow a strip to about a millionth of the body. Thinner cells would harm the solver."""
+MOST_GROWTH = 3
+"""The layers may multiply the check's nodes by so much."""
+
+
+def strip_errors(
+    comm: MPI.Comm, net: Network, fields: list[SubField], sizes: Floats, plan: Plan, places: Ints
+) -> Floats:
+    """``(cells, tdim + 1)``: the relative error that the strip at each facet can hide. Collective.
+
+    Cell ``i`` of the network gets row ``places[i]``. A facet lies opposite its column's vertex.
+    """
+    width = plan.base.width
+    tdim = width - 1
+    barycentric_gradients = np.vstack([-np.ones(tdim), np.eye(tdim)])
+    facet_centres = (1 - np.eye(width)[:, 1:]) / tdim
+    weights = np.full(width, 1 / math.factorial(tdim))
+
+    def measure(rule: CellRule) -> NDArray:
+        """At each facet: the cell's volume, its height, and the inward derivatives."""
+        inverses = np.linalg.pinv(rule.jacobians, rcond=0)
+        inward = (barycentric_gradients[:, None] @ inverses)[:, :, 0]
+        heights = 1 / length(inward, axis=2)
+        slopes = np.einsum("cfeg,cfg->cfe", rule.own(1), inward * heights[:, :, None])
+        return np.dstack([rule.weights, heights, slopes])
+
+    rows = for_each_cell(comm, net, (facet_centres, weights), measure)[np.argsort(places)]
+    volumes = rows[:, :, 0].real
+    heights = rows[:, :, 1].real
+    facets = Base(*plan.graded, plan.base.limits).entities[:, _facet_columns(width)]
+    sums = np.zeros((facets.max() + 1, rows.shape[2] - 2), rows.dtype)
+    np.add.at(sums, facets, rows[:, :, 2:])
+    is_interior = np.bincount(facets.ravel())[facets] == 2
+
+    errors = np.zeros(facets.shape)
+    for field, size in zip(fields, sizes):
+        jumps = is_interior * length(sums[facets, field.entries], axis=2) / (size or 1.0)
+        # A Gauss rule's first point lies at about this share of the cell.
+        share = 1 / (field.degree + 1) ** 2
+        if field.norm == "H1":
+            own = jumps * np.sqrt(share * tdim * volumes)
+        elif field.norm == "L2":
+            own = jumps * share * heights * np.sqrt(volumes)
+        else:
+            own = jumps * share * heights
+        errors = np.maximum(errors, own)
+    return errors
+
+
+def with_layers_at_kinks(plan: Plan, found: Indicators, strips: Floats, tol: float) -> Plan:
+    """The plan whose strips are too narrow to hide this error, from its :func:`strip_errors`."""
+    base = plan.base
+    _, cells = plan.graded
+    within = parent_columns(cells)[:, _facet_columns(base.width)]
+    facets = base.entities[cells.parents[:, None], within]
+    hidden = strips**found.power
+    shown = np.broadcast_to(found.errors[:, None], hidden.shape)
+    hidden, shown = (
+        np.bincount(facets.ravel(), own.ravel(), len(base.dimensions)) for own in (hidden, shown)
+    )
+    is_kink = (base.dimensions == base.width - 2) & (hidden > STANDS_OUT**found.power * shown)
+    is_kink &= ~plan.gradings["is_interface"]
+    allowed = (HIDDEN_SHARE * tol) ** found.power / max(is_kink.sum(), 1)
+    excess = (np.maximum(is_kink * hidden, TINY) / allowed) ** (1 / found.power)
+    # The error in H1 goes like the root of the strip's width.
+    more = np.ceil(np.log(excess) / -np.log(np.sqrt(SIGMA)))
+    more = np.minimum(more, base.most_layers - plan.layers)
+    for most in range(MOST_LAYERS, 0, -1):
+        gradings = plan.gradings.copy()
+        gradings["depth"] += more.clip(0, most)
+        layered = plan.with_gradings(gradings)
+        if layered.equals(plan) or len(layered.graded[1].nodes) <= MOST_GROWTH * len(cells.nodes):
+            return layered
+    return plan
+
+
+def _facet_columns(width: int) -> Ints:
+    """The column of the facet that lies opposite each vertex."""
+    return 2**width - 1 - 2 ** np.arange(width)
