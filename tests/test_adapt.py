@@ -180,6 +180,73 @@ def test_a_singular_point_within_a_cell():
     assert (r * (net.grad(centre + r * ways) - exact)).norm() < 3e-2 * (r * exact).norm()
 
 
+@pytest.mark.parametrize("power", [0.5, 1])
+def test_the_maximum_norm_holds_at_the_tip_of_a_cusp(power):
+    tip = torch.tensor([[0.3, 0.37]], dtype=torch.float64)
+
+    def f(x):
+        return (x - tip).norm(dim=1) ** power
+
+    result = dnn.approximate(
+        f, mesh.create_unit_square(COMM, 2, 2), 0.05 ** (2 * power), norm="max"
+    )
+    at_tip = result.network(tip).abs() / f(torch.ones(1, 2))
+    assert at_tip.item() == pytest.approx(result.error, rel=0.02)
+
+
+@pytest.mark.parametrize(("place", "is_tagged"), [(0.5005, False), (0.5, False), (0.5, True)])
+def test_a_kink_just_beside_a_facet(place, is_tagged):
+    def exact(x):
+        return torch.minimum(x[:, 0], place + (x[:, 0] - place) / 10)
+
+    def solve(msh, degree, **_):
+        """Like a quadrature rule, it sees the material only within the cells."""
+        centres = mesh.compute_midpoints(msh, 1, np.arange(msh.topology.index_map(1).size_local))
+        lengths = msh.h(1, np.arange(len(centres)))
+        seen = lengths[centres[:, 0] < place].sum()
+        u = fem.Function(fem.functionspace(msh, ("Lagrange", degree)))
+        u.interpolate(lambda x: np.minimum(x[0], seen + (x[0] - seen) / 10))
+        return u
+
+    coarse = mesh.create_unit_interval(COMM, 2)
+    tags = mesh.meshtags(coarse, 1, np.arange(2), np.arange(2, dtype=np.int32))
+    result = dnn.adapt(solve, coarse, 1e-2, cell_tags=tags if is_tagged else None)
+    x = torch.linspace(0, 1, 100_000, dtype=torch.float64)[:, None].requires_grad_()
+    (slopes,) = torch.autograd.grad(exact(x).sum(), x)
+    assert (result.network.grad(x) - slopes).norm() < 1e-2 * slopes.norm()
+    assert place != 0.5 or result.history[-1].cells == 2
+
+
+def test_two_singular_walls_that_meet():
+    def f(x):
+        return torch.xlogy(x, x).sum(1)
+
+    result = dnn.approximate(f, mesh.create_unit_square(COMM, 2, 2), 3e-3)
+    assert_honest(result, 3e-3, true_error(result.function, f, power=2))
+    assert dofs(result) < 2500
+
+
+def test_a_layer_at_a_wall_in_3d():
+    def f(x):
+        return torch.exp(-100 * x[:, 2]) + x[:, 0]
+
+    result = dnn.approximate(f, mesh.create_unit_cube(COMM, 1, 1, 1), 5e-2)
+    assert_honest(result, 5e-2, true_error(result.function, f, power=1))
+    assert dofs(result) < 2500
+
+
+def test_each_side_of_a_slit_keeps_its_values():
+    def f(x):
+        return x.norm(dim=1) ** 0.5 * torch.sin(torch.atan2(x[:, 1], x[:, 0]) / 2)
+
+    x = np.array([(0.0, 0), (-1, 0), (0, -1), (1, 0), (0, 1), (-1, 0)])
+    cells = np.array([(0, k, k + 1) for k in range(1, 5)])
+    result = dnn.approximate(f, meshes.from_arrays(COMM, "triangle", x, cells), 2e-2)
+    assert_honest(result, 2e-2, true_error(result.function, f))
+    again = dnn.approximate(result.network, meshes.from_arrays(COMM, "triangle", x, cells), 5e-2)
+    assert true_error(again.function, f) < 7e-2
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_tol_holds_for_a_relu_network(seed):
     torch.manual_seed(seed)
@@ -311,3 +378,10 @@ def test_refusals():
         dnn.adapt(solve, coarse, 1e-2, norm="energy")
     with pytest.raises(ValueError, match="a row for each point"):
         dnn.approximate(lambda x: x[0] * x[1], coarse, 1e-2)
+    with pytest.raises(ValueError, match=r"^f has no finite value at \([^)]*\)\.$"):
+        dnn.approximate(lambda x: x.sqrt(), coarse, 1e-2)
+    part = dnn.to_torch(solve(mesh.create_unit_square(COMM, 1, 1), 1))
+    with pytest.raises(ValueError, match=r'set f\.outside = "nearest"'):
+        dnn.approximate(part, coarse, 1e-2)
+    part.outside = "nearest"
+    assert dnn.approximate(part, coarse, 0.1, norm="L2").error <= 0.1

@@ -28,6 +28,18 @@ def test_the_ranks_take_the_steps_of_one():
     np.testing.assert_allclose(result.history, run(MPI.COMM_SELF).history, rtol=1e-6)
 
 
+def test_a_fit_of_thin_cells_in_the_maximum_norm_is_that_of_one_rank():
+    def f(x):
+        return (x[:, 0] - 0.5).abs() + (-100 * x[:, 1]).exp() * x[:, 0].cos()
+
+    ours, alone = (
+        dnn.approximate(f, mesh.create_unit_square(comm, 2, 2), 1e-2, norm="max")
+        for comm in (COMM, MPI.COMM_SELF)
+    )
+    assert_honest(ours, 1e-2, true_error(ours.function, f, "max"))
+    np.testing.assert_allclose(ours.history, alone.history, rtol=1e-3)
+
+
 def test_one_rank_with_wrong_values_stops_all():
     def wrong(msh, degree):
         u = fem.Function(fem.functionspace(msh, ("Lagrange", degree)))

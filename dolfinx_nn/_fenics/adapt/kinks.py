@@ -15,6 +15,7 @@ from dolfinx_nn._core.space import Floats, Ints
 from dolfinx_nn._fenics.adapt.indicators import TINY, Indicators
 from dolfinx_nn._fenics.adapt.norms import CellRule, SubField, for_each_cell, length
 from dolfinx_nn._fenics.adapt.plan import SIGMA, Base, Plan, parent_columns
+from dolfinx_nn._fenics.adapt.simplex import members
 from dolfinx_nn._models.network import Network
 
 STANDS_OUT = 5
@@ -84,6 +85,10 @@ def with_layers_at_kinks(plan: Plan, found: Indicators, strips: Floats, tol: flo
     )
     is_kink = (base.dimensions == base.width - 2) & (hidden > STANDS_OUT**found.power * shown)
     is_kink &= ~plan.gradings["is_interface"]
+    # Layers that end in the cells around a graded point would spoil those.
+    at_point, _ = plan.graded_cells
+    is_taken = np.isin(base.cells.nodes, base.cells.nodes[at_point])
+    is_kink[base.entities[is_taken @ members(base.width).T]] = False
     allowed = (HIDDEN_SHARE * tol) ** found.power / max(is_kink.sum(), 1)
     excess = (np.maximum(is_kink * hidden, TINY) / allowed) ** (1 / found.power)
     # The error in H1 goes like the root of the strip's width.

@@ -30,6 +30,10 @@ from dolfinx_nn._models.network import Network
 
 AIM = 0.8
 """Refinement aims at this share of ``tol``, so that a small miss needs no further solve."""
+FINAL_AIM = 0.95
+"""The same once the check's solve is there, against which a further one is cheap to measure."""
+NEAR_MISS = 1.5
+"""That solve is still fine enough for a result whose error is smaller by this factor."""
 MARGIN = 1.1
 """An estimate must be so many times below ``tol`` for the check to be likely to pass."""
 CHECK_GAIN = 3
@@ -83,6 +87,13 @@ class _Trial(NamedTuple):
         """Those of another solve. They are exact for Lagrange elements of one degree."""
         ratio = plan.nodes(degree) / self.plan.nodes(self.degree + 1)
         return ratio * self.network.coefficients.numel()
+
+    def lowest_degree(self, goal: float) -> int:
+        """The lowest that should have this error on the same mesh, or else its own."""
+        degree = self.degree
+        while degree > degrees.LOWEST and self.strategy.estimate_at(degree - 1) < goal:
+            degree -= 1
+        return degree
 
 
 class Loop:
@@ -152,7 +163,9 @@ class Loop:
                     continue
                 result, finer = self._check(trial)
                 if result.error <= self._tol:
-                    return self._shortened(result, finer)
+                    return self._shortened(self._trimmed(result, trial, finer), finer)
+                if (corrected := self._corrected(result, trial, finer)) is not None:
+                    return corrected
                 if self._has_stalled():
                     return STALLED
                 if finer.strategy.estimate > trial.strategy.estimate:
@@ -256,15 +269,38 @@ class Loop:
         """A plan and degree that should meet the tolerance with clearly fewer DOFs."""
         if self._savings == MOST_SAVINGS or not trial.sizes.any():
             return None
-        degree = trial.degree
-        while degree > degrees.LOWEST and trial.strategy.estimate_at(degree - 1) < self._goal:
-            degree -= 1
+        degree = trial.lowest_degree(self._goal)
         plan = trial.strategy.trimmed(degree, self._goal)
         if plan.nodes(degree) > SAVING * trial.plan.nodes(trial.degree):
             return None
         self._savings += 1
         self._last_step = None
         return plan, degree
+
+    def _final_goal(self, result: Adapted, trial: _Trial) -> float:
+        """The estimate that stands for an error just below ``tol``, by the trial's checked one."""
+        return FINAL_AIM * self._tol * trial.strategy.estimate / max(result.error, TINY)
+
+    def _trimmed(self, result: Adapted, trial: _Trial, finer: _Trial) -> Adapted:
+        """The result of a lower degree or of fewer layers, if that passes the same check."""
+        goal = self._final_goal(result, trial)
+        for degree in range(trial.lowest_degree(goal), trial.degree + 1):
+            plan = trial.strategy.trimmed(degree, goal)
+            if plan.nodes(degree) > SHORTER * trial.plan.nodes(trial.degree):
+                continue
+            if (trimmed := self._measure(plan, degree, finer)).error <= self._tol:
+                return trimmed
+        return result
+
+    def _corrected(self, result: Adapted, trial: _Trial, finer: _Trial) -> Adapted | None:
+        """After a near miss, the result of one more step, if that passes the same check."""
+        if result.error > NEAR_MISS * self._tol:
+            return None
+        plan = trial.strategy.refined(trial.degree, AIM * self._final_goal(result, trial))
+        if plan.equals(trial.plan) or trial.dofs(plan, trial.degree) > self._max_dofs:
+            return None
+        corrected = self._measure(plan, trial.degree, finer)
+        return corrected if corrected.error <= self._tol else None
 
     def _shortened(self, result: Adapted, finer: _Trial) -> Adapted:
         """If the last step has gained far more than was predicted, the result of a shorter one."""
@@ -284,7 +320,7 @@ class Loop:
                 enough = aim
             elif dofs <= too_few:
                 too_little = aim
-            elif (shorter := self._measure(plan, finer)).error <= self._tol:
+            elif (shorter := self._measure(plan, finer.degree, finer)).error <= self._tol:
                 enough = aim
                 result = shorter
             else:
@@ -305,29 +341,35 @@ class Loop:
                 break
             finer = self._try(zoomed, degree, finer)
         finer = self._beside_kinks(finer)
-        result = self._measure(trial.plan, finer)
+        result = self._measure(trial.plan, degree, finer)
         self._checked.append(result.error)
         if self._best is None or result.error < self._best.error:
             self._best = result
         return result, finer
 
     def _beside_kinks(self, finer: _Trial) -> _Trial:
-        """The check's solve, with layers at the facets where it has a kink."""
+        """The check's solve, with layers at the facets where it has a kink if they change it."""
         strips = kinks.strip_errors(
             self._comm, finer.network, finer.fields, finer.sizes, finer.plan, finer.places
         )
         plan = kinks.with_layers_at_kinks(finer.plan, finer.found, strips, self._tol)
-        return finer if plan.equals(finer.plan) else self._try(plan, finer.degree)
+        if plan.equals(finer.plan):
+            return finer
+        layered = self._try(plan, finer.degree)
+        changes, _ = norms.distances(
+            self._comm, layered.network, finer.network, finer.fields, finer.sizes
+        )
+        explained = finer.strategy.tail_at(finer.degree + 1)
+        return layered if changes.max() > max(explained, kinks.HIDDEN_SHARE * self._tol) else finer
 
-    def _measure(self, plan: Plan, finer: _Trial) -> Adapted:
-        """The solution on a plan, with its distance from a solve of one degree more."""
-        degree = finer.degree
+    def _measure(self, plan: Plan, degree: int, finer: _Trial) -> Adapted:
+        """The solution on a plan, with its distance from a solve of a higher degree."""
         refinement, _ = self._mesher.build(plan)
         u, net = self._solve(refinement, degree)
         distances, _ = norms.distances(self._comm, finer.network, net, finer.fields, finer.sizes)
         largest = max(distances.max(), TINY)
         # The finer solve's own error is partly the same as the result's, and partly orthogonal.
-        rest = min(finer.strategy.tail_at(degree + 1), MOST_REST * largest)
+        rest = min(finer.strategy.tail_at(finer.degree + 1), MOST_REST * largest)
         errors = distances / largest * np.hypot(largest + finer.strategy.hidden, rest)
         if self._truth is not None:
             direct = distance_from(self._comm, net, self._truth, finer.fields[0])
