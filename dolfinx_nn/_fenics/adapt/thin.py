@@ -42,7 +42,7 @@ def refit_thin_cells(u: fem.Function, f: GivenField) -> None:
     steps = STEPS_PER_DEGREE * element.degree
     lattice = _lattice(steps, msh.topology.dim)
     X = lattice[:, 1:] / steps
-    table = element.tabulate(0, X.astype(element.dtype))[0, :, :, 0].astype(np.float64)
+    table = np.asarray(element.tabulate(0, X.astype(element.dtype)), np.float64)[0, :, :, 0]
     whole = extract_mesh(msh, ghosts=True)
     mesh = replace(whole, nodes=whole.nodes[cells])
     y = _sample(f, V, mesh, X, (lattice == 0).any(axis=1))
