@@ -3,7 +3,7 @@
 PYTHON ?= python3
 ENV ?= .env
 MICROMAMBA ?= $(or $(shell command -v micromamba),.micromamba/bin/micromamba)
-RANKS ?= 2 3 4
+RANKS ?= 2 3
 BENCH ?= $(filter-out gpu,$(patsubst benchmarks/bench_%.py,%,$(wildcard benchmarks/bench_*.py)))
 # Processes that share the serial tests.
 WORKERS ?= 2
