@@ -243,3 +243,21 @@ def test_derivatives_converge_at_a_kink_and_at_a_front():
     (slope,) = torch.autograd.grad(size, c, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         slope.backward()
+
+
+def test_derivatives_where_the_fields_agree():
+    zero = dnn.to_torch(function(meshes.box(COMM, "triangle", 2), lambda x: 0 * x[0]))
+    square = dnn.distance(zero, lambda x: torch.relu(x[:, 0] - 0.5)) ** 2
+    (slope,) = torch.autograd.grad(square, zero.coefficients, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), zero.coefficients)[0].sum() == pytest.approx(2)
+    line = dnn.to_torch(function(meshes.box(COMM, "triangle", 2), lambda x: x[0]))
+    c = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
+    counts = []
+
+    def scaled(x):
+        counts.append(len(x))
+        return c * x[:, 0]
+
+    assert dnn.distance(line, scaled) < 1e-15 and sum(counts) < 2e6
+    with pytest.raises(ValueError, match="vmap cannot batch"):
+        torch.func.vmap(lambda c: dnn.distance(line, lambda x: c * x[:, 0]))(torch.ones(2))

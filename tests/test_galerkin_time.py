@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import ufl
-from dolfinx import fem
+from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import dolfinx_nn as dnn
@@ -200,7 +200,7 @@ def test_steady_outputs_follow_the_parameters_and_the_shape():
     u, (a, *_), x = case.u, case.parameters, ufl.SpatialCoordinate(case.mesh)
     flux = ufl.exp(a * x[0] * x[1]) * ufl.grad(u)
     power = ufl.dot(flux, ufl.grad(u)) * ufl.dx + a * u * ufl.ds
-    s = case.build(tol=1e-3, outputs={"power": power, "flux": flux})
+    s = case.build(tol=1e-3, outputs={"power": power, "flux": flux, "product": a * u * flux})
     inside = torch.tensor([[0.7, 1.05], [0.3, 0.4]], dtype=torch.float64)
     for mu in np.array([[1.7, -0.6, 0.3], [0.4, 0.8, 0.2]]):
         with case.solved(s, mu):
@@ -209,6 +209,26 @@ def test_steady_outputs_follow_the_parameters_and_the_shape():
         assert torch.allclose(s["flux"](mu[None], inside)[0], true[1], atol=1e-2)
     s.outside = -1.0
     assert (s["flux"]([[1.0, 0.0, 0.0]], inside)[0, 0] == -1).all()
+    mu = torch.tensor([[1.0, 0.1, 0.0]], dtype=torch.float64, requires_grad=True)
+    for name in s.parts:
+        slopes = (
+            torch.autograd.grad(s[name](mu, x)[0, -1].sum(), mu)[0] for x in (inside, inside[1:])
+        )
+        assert torch.allclose(*slopes)
+
+
+def test_quadratic_outputs_keep_their_digits_in_kelvin():
+    V = fem.functionspace(mesh.create_interval(COMM, 20, [0, 0.02]), ("Lagrange", 1))
+    u, v = fem.Function(V), ufl.TestFunction(V)
+    k, q = fem.Constant(V.mesh, 1.0), fem.Constant(V.mesh, 1.0)
+    F = k * u.dx(0) * v.dx(0) * ufl.dx - q * v * ufl.ds
+    wall = fem.dirichletbc(293.15, fem.locate_dofs_geometrical(V, lambda x: x[0] < 1e-9), V)
+    outputs = {"power": k * u.dx(0) ** 2 * ufl.dx, "rise": (u - 293.15) ** 2 * ufl.dx}
+    s = dnn.Surrogate.from_form(F, u, {k: (390, 400), q: (9, 10)}, [wall], outputs=outputs)
+    found = s.outputs([[393.0, 9.7]])
+    assert found["power"].item() == pytest.approx(9.7**2 * 0.02 / 393, rel=1e-6, abs=0)
+    assert found["rise"].item() == pytest.approx((9.7 / 393) ** 2 * 0.02**3 / 3, rel=1e-6, abs=0)
+    assert s.worst_error <= 1e-6
 
 
 def test_bad_schemes_are_refused(burgers):

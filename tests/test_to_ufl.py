@@ -452,9 +452,16 @@ def test_determinants_and_solves_in_nested_forward_mode(msh, size):
     assert error(torch.func.jacfwd(torch.func.jacfwd(total))(value), expected) < 1e-12
 
 
-def test_second_derivatives_through_weight_norm_and_layer_norm(u):
+class RunningSoftMaximum(nn.Module):
+    def forward(self, z):
+        return z.logcumsumexp(dim=1)
+
+
+@pytest.mark.filterwarnings("ignore:input's size")
+@pytest.mark.parametrize("layer", [nn.LayerNorm(4), nn.InstanceNorm1d(1), RunningSoftMaximum()])
+def test_second_derivatives_through_replaced_operations(u, layer):
     first = nn.utils.parametrizations.weight_norm(nn.Linear(2, 4))
-    mlp = nn.Sequential(first, nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 1)).double()
+    mlp = nn.Sequential(first, layer, nn.Tanh(), nn.Linear(4, 1)).double()
     v = first.parametrizations.weight.original1
     z = ufl.variable(grad(u))
     energy = dnn.to_ufl(lambda z: mlp(z)[:, 0], z)
@@ -521,6 +528,9 @@ def test_a_copy_and_a_repeat_that_read_other_numbers_are_refused(u):
     model.solve = conduction(u, dnn.to_ufl(lambda z: held["time"] + held["p"] * z**2, u))
     with pytest.raises(RuntimeError, match="still reads the original's"):
         copy.deepcopy(model).solve()
+    with pytest.raises(RuntimeError, match="still reads the original's"):
+        copy.deepcopy(model.requires_grad_(False)).solve()
+    model.requires_grad_(True)
     c = checkpoint(model.solve, use_reentrant=False)
     held["time"] = 2.0
     with pytest.raises(RuntimeError, match="since the checkpoint's first run"):

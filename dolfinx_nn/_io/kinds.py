@@ -207,7 +207,10 @@ def _pack_kind(model: nn.Module) -> Contents:
             _check_not_overridden(type(model), cls)
             return KINDS[names[cls]].pack(model).join(Contents({"kind": names[cls]}, {}))
     if isinstance(model, Model):
-        raise TypeError(f"{type(model).__name__} is no stored kind. Give it a row in KINDS.")
+        raise TypeError(
+            f"{type(model).__name__} is no stored kind, and a file holds no code, such as that of "
+            "to_ufl. Save its state_dict. A new kind of model needs a row in KINDS."
+        )
     raise TypeError(
         f"Expected a model of dolfinx_nn, not {type(model).__name__}. Other modules are saved by "
         "their state_dict."

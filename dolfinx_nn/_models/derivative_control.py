@@ -25,6 +25,8 @@ from dolfinx_nn._models.sources import Steps
 
 _LEAST_SHARE = 0.1
 """A change that cancels is accurate relative to this share of its absolute value's integral."""
+_SHARE_OF_CURVATURE = 1e-2
+"""At a minimum the change is all rounding, and is measured against the second difference."""
 _ROUNDINGS = 1e3
 """A change of so many roundings of the integral needs no accuracy."""
 
@@ -70,15 +72,16 @@ def controlled_integral(
 
 
 def _with_change(f: _Integrand, steps: Steps, mesh: int, x: Tensor, weights: Tensor) -> Tensor:
-    """``(3, *batch, n)``: the terms, their change, and its absolute value."""
+    """``(3, *batch, n)``: the terms, their change, and a size that does not cancel."""
     terms = f(mesh, x, weights)
-    change = torch.zeros_like(terms)
+    change = curvature = torch.zeros_like(terms)
     if steps:
         with unwatched():
             ahead = f(mesh, x, weights, steps)
             behind = f(mesh, x, weights, [(source, -step) for source, step in steps])
         change = (ahead - behind).detach().nan_to_num()
-    return torch.stack([terms, change, change.abs()])
+        curvature = (ahead + behind - 2 * terms).detach().nan_to_num()
+    return torch.stack([terms, change, change.abs() + _SHARE_OF_CURVATURE * curvature.abs()])
 
 
 def _scales(eps: float, integrals: Tensor) -> Tensor:

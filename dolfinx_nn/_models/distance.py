@@ -29,6 +29,7 @@ from dolfinx_nn._models.integration import integral
 from dolfinx_nn._models.model import Model, Moved
 from dolfinx_nn._models.moving_rules import carried
 from dolfinx_nn._models.network import Network
+from dolfinx_nn._models.series import Series
 from dolfinx_nn._models.smoothness import Smoothness
 from dolfinx_nn._models.sources import Steps, perturbed, sources_of
 
@@ -156,10 +157,9 @@ class _SquaredDifference:
         x = torch.from_numpy(region.sample(count, False, np.random.default_rng(0)).x)
         fields: list[list[Tensor]] = []
         read = sources_of(lambda: fields.extend(self._both_fields(x.to(self._a.device))))
-        # A network is linear in its coefficients, and a grid's field in its values.
-        linear = {id(p) for m in self.models if isinstance(m, Network) for p in m.parameters()}
-        if isinstance(self._b, GridField):
-            linear.add(id(self._b.values))
+        if any(torch.func.debug_unwrap(ys[0]).shape != ys[0].shape for ys in fields):
+            raise ValueError("vmap cannot batch a distance, since each needs its own points.")
+        linear = set(map(id, [*_linear_in(self._a), *_linear_in(self._b)]))
         sources = [tensor for tensor in read if id(tensor) not in linear]
         dtypes = [torch.result_type(y, 1.0) for y in [*sources, *(ys[0] for ys in fields)]]
         roundings = [torch.finfo(dtype).eps for dtype in dtypes]
@@ -207,7 +207,9 @@ class _SquaredDifference:
             if order and a.domain.tdim < a.gdim:
                 difference = self._tangential(difference, points)
             axes = len(a.value_shape) + order
-            squares.append(difference[..., None].flatten(-1 - axes).abs().square().sum(-1))
+            entries = difference[..., None].flatten(-1 - axes)
+            # The square of abs has no second derivative at zero.
+            squares.append((entries * entries.conj()).real.sum(-1))
         return weights * sum(squares)
 
     def _values(self, model: Model, points: Points) -> list[Tensor]:
@@ -287,6 +289,17 @@ class _SquaredDifference:
                 'outside to "nearest" or a number.'
             )
         return share
+
+
+def _linear_in(field: Model | PointFunction) -> list[Tensor]:
+    """Tensors in which a field is linear, so that they move no kink."""
+    if isinstance(field, Moved):
+        return _linear_in(field.field)
+    if isinstance(field, Series):
+        return _linear_in(field.steps)
+    if isinstance(field, GridField):
+        return [field.values]
+    return list(field.parameters()) if isinstance(field, Network) else []
 
 
 def _refuse_sliding() -> None:

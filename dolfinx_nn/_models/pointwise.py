@@ -79,9 +79,8 @@ class PointwiseFunction:
         """Refuse a copy that still reads a parameter of its original, as through a helper."""
         if not self._copied:
             return
-        with unwatched():
-            results = self._results([_sample(shape) for shape in self.operand_shapes])
-        if any(id(leaf) in self._copied for y in results for leaf in leaves_of(y)):
+        read = [tensor for own in self.tensors() for tensor in (own, *leaves_of(own))]
+        if any(self._copied.get(id(tensor), tensor) is not tensor for tensor in read):
             raise RuntimeError(
                 f"This copy of {self.name} still reads the original's parameters, through a helper "
                 "or a container that deepcopy shares. Give to_ufl a module that holds them."
@@ -169,7 +168,8 @@ class PointwiseFunction:
                 raise ValueError(
                     f"Autograd's derivative of order {len(which.along) + 1} of {self.name} in "
                     f"operand {number} disagrees with differences. Does it use detach, no_grad, "
-                    "NumPy or once_differentiable?"
+                    "NumPy or once_differentiable, or an operation that PyTorch differentiates "
+                    "wrongly?"
                 )
 
     def _require_pointwise(self, batch: Tensor) -> None:

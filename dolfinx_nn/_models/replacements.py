@@ -7,10 +7,13 @@ Those are then wrong or NaN, without an error. So a user's law gets these in the
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from inspect import signature
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 
@@ -55,12 +58,32 @@ def _layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    cudnn_enable: bool = True,
 ) -> Tensor:
     axes = tuple(range(-len(shape), 0))
     centred = x - x.mean(axes, keepdim=True)
     y = centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
+
+
+def _instance_norm(
+    x: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if use_input_stats:
+        return torch.group_norm(x, x.shape[1], weight, bias, eps)
+    return functional.batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
+
+
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    return torch.stack(list(accumulate(x.unbind(dim), torch.logaddexp)), dim)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -72,7 +95,9 @@ REPLACED: dict[object, Callable[..., object]] = {
     **dict.fromkeys([torch.logdet, Tensor.logdet], _logdet),
     **dict.fromkeys([torch.slogdet, torch.linalg.slogdet, Tensor.slogdet], _slogdet),
     torch.linalg.solve: _solve,
-    torch.nn.functional.layer_norm: _layer_norm,
+    **dict.fromkeys([functional.layer_norm, torch.layer_norm], _layer_norm),
+    functional.instance_norm: _instance_norm,
+    **dict.fromkeys([torch.logcumsumexp, Tensor.logcumsumexp], _logcumsumexp),
     torch._weight_norm: _weight_norm,
 }
 
@@ -87,7 +112,8 @@ class Replacing(TorchFunctionMode):
         args: tuple = (),
         kwargs: dict | None = None,
     ) -> object:
-        # Only layer_norm's replacement takes all options of its original.
-        if kwargs and func is not torch.nn.functional.layer_norm:
-            return func(*args, **kwargs)
-        return REPLACED.get(func, func)(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        # Some replacements lack an option of their original.
+        if func in REPLACED and kwargs.keys() <= signature(REPLACED[func]).parameters.keys():
+            func = REPLACED[func]
+        return func(*args, **kwargs)

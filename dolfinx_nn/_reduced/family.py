@@ -217,10 +217,12 @@ class Family(Wrapper):
         points = points.following(points.x)
         points.result = points.result._replace(lost=False)
         at = partial(self._at, moves, policy if policy.raises else policy._replace(choice="nan"))
-        y = output.evaluate(points, order, inputs, state, at)
         if policy.raises:
-            return y
+            return output.evaluate(points, order, inputs, state, at)
         outside = at(state(0), points, 0).detach().unsqueeze(-1).flatten(2)[:, :, 0].isnan()
+        # The fields' NaN there must not reach the gradient in the parameters.
+        inputs = torch.where(outside[:, :, None], inputs.detach(), inputs)
+        y = output.evaluate(points, order, inputs, state, at)
         fill = math.nan if policy.fill is None else policy.fill * (order == 0)
         return torch.where(outside.reshape(outside.shape + (1,) * (y.ndim - 2)), fill, y)
 

@@ -103,6 +103,7 @@ def penalty(msh):
     u, v, h, n = fem.Function(V), ufl.TestFunction(V), ufl.CellDiameter(msh), ufl.FacetNormal(msh)
     F = (ufl.inner(ufl.grad(u), ufl.grad(v)) - v) * ufl.dx + (u / h - n[0]) * v * ufl.ds
     F += ufl.avg(alpha / h) * ufl.jump(u) * ufl.jump(v) * ufl.dS
+    F -= ufl.SpatialCoordinate(msh)[1] * ufl.avg(v) * ufl.dS
     return Case(F, u, [alpha], [])
 
 

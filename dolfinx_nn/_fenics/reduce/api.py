@@ -15,7 +15,7 @@ from dolfinx_nn._fenics.reduce.basis import ReducedSpace
 from dolfinx_nn._fenics.reduce.budget import Budget
 from dolfinx_nn._fenics.reduce.full_problem import FullProblem
 from dolfinx_nn._fenics.reduce.full_solves import FullSolves
-from dolfinx_nn._fenics.reduce.greedy import OUT_OF_SOLVES, WeakGreedy
+from dolfinx_nn._fenics.reduce.greedy import OUT_OF_SOLVES, TOO_ROUGH, WeakGreedy
 from dolfinx_nn._fenics.reduce.result import TruncatedModel, surrogate_parts, truncated_model
 from dolfinx_nn._fenics.reduce.scalars import ScalarOutputs
 from dolfinx_nn._fenics.reduce.trajectories import Trajectories
@@ -39,6 +39,8 @@ OUTPUT_MARGIN = 0.7
 HARMLESS_SHARE = 0.05
 """An error below this share of ``tol`` that exceeds its estimate only raises the estimates."""
 
+OUTPUT_LIMIT = "Its integrand is rough, or it loses digits, as beside a large offset of u."
+
 USER_FRAME = 3
 """Warnings point at the caller of ``from_form``."""
 
@@ -54,7 +56,8 @@ def reduce_form(problem: FullProblem, tol: float, budget: Budget, progress: bool
         obstacle = f"It stopped at max_solves={budget.max_solves}."
     name, output_error = build.outputs.worst
     if output_error > max(tol, model.worst_error):
-        obstacle = f"That is the error of the output {name!r}. {obstacle}"
+        cause = OUTPUT_LIMIT if obstacle == TOO_ROUGH else obstacle
+        obstacle = f"That is the error of the output {name!r}. {cause}"
     model = model._replace(worst_error=max(model.worst_error, output_error))
     if model.worst_error > tol:
         reached = f"The surrogate reached an error of {model.worst_error:.1e}"

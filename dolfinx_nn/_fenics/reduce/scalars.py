@@ -73,10 +73,11 @@ class ScalarOutputs:
         if scheme is not None:
             ranges = StepRanges(ranges, scheme.time, scheme.times)
         solution = solves.example[1][-1]
-        self._terms = [
-            FormTerms(problem, space, form, ranges, tol, solution, max_tensors=math.inf)
+        self._terms_of = [
+            partial(FormTerms, problem, space, form, ranges, tol, solution)
             for form in problem.scalars.values()
         ]
+        self._terms = [make(max_tensors=math.inf) for make in self._terms_of]
 
     def fit(self, model: TruncatedModel, new: check.Queries) -> float:
         """Project the outputs. Gives the factor by which the model's error in them is too large."""
@@ -104,7 +105,7 @@ class ScalarOutputs:
             started += duration
             if len(loose) and self._budget.must_stop(space.comm, NEXT_FIT * duration):
                 break
-            improved = [k for k in loose if _improve(self._terms[k])]
+            improved = [k for k in loose if _improve(self._terms[k]) or self._stop_splitting(k)]
             if not improved:
                 break
             for k in improved:
@@ -133,6 +134,16 @@ class ScalarOutputs:
             name: ScalarOutput(own.dependence, own.equations.projected(modes, np.eye(1)))
             for name, own in zip(self._problem.scalars, self._fitted)
         }
+
+    def _stop_splitting(self, number: int) -> bool:
+        """Sample a nonlinear output as a whole, and say whether it was split.
+
+        Beside an offset, the parts of ``(u - T0)**2`` cancel, and so do the entries of a tensor.
+        """
+        was_split = self._terms[number].is_split
+        if was_split:
+            self._terms[number] = self._terms_of[number](max_tensors=0, as_a_whole=True)
+        return was_split
 
     def _excess(self, of_solution: Floats) -> float:
         """Note the errors. More modes help only if the terms leave a part of ``tol`` to them."""
@@ -196,8 +207,9 @@ class ScalarOutputs:
         noise = SOLUTION_ROUNDING * space.random_like(states[-1], np.random.default_rng(0))
         exact, noisy = (self._problem.cell_outputs(inputs, own) for own in (states, states + noise))
         rounding = space.comm.allreduce(np.nansum(np.abs(noisy - exact), axis=1))
-        # Its own terms may cancel too.
-        rounding = rounding + SOLUTION_ROUNDING * _sizes(values).max(axis=0)
+        largest = _sizes(values).max(axis=0)
+        # That excuses only an output which vanishes. Its own terms may cancel in any.
+        rounding = rounding * (largest <= rounding) + SOLUTION_ROUNDING * largest
         least = np.maximum(LEAST_SIZE * np.median(_sizes(values), axis=0), rounding / self._tol)
         return np.maximum(least, np.finfo(float).tiny)
 

@@ -42,8 +42,11 @@ class _ByDegree(NamedTuple):
     nonlinear: Expr
 
 
-def split(F: ufl.Form, states: Sequence[fem.Function]) -> SplitResidual:
-    """The parts, with the quadrature rules of the integrals that they come from."""
+def split(F: ufl.Form, states: Sequence[fem.Function], as_a_whole: bool = False) -> SplitResidual:
+    """The parts, with the quadrature rules of the integrals that they come from.
+
+    With ``as_a_whole``, all of each integrand that reads a state counts as nonlinear.
+    """
     integrals: list[list[ufl.Integral]] = [[], [], []]
     for integral in apply_derivatives(apply_algebra_lowering(F)).integrals():
         integrand = integral.integrand()
@@ -51,6 +54,9 @@ def split(F: ufl.Form, states: Sequence[fem.Function]) -> SplitResidual:
         for e in unique_post_traversal(integrand):
             if _is_among(e, states) or any(operand in dependent for operand in e.ufl_operands):
                 dependent[e] = _split_operation(e, dependent)
+        if as_a_whole and integrand in dependent:
+            zero = _zero_like(integrand)
+            dependent[integrand] = _ByDegree(zero, zero, integrand)
         for found, part in zip(integrals, _parts_of(integrand, dependent)):
             if not _vanish([part]):
                 found.append(integral.reconstruct(part))

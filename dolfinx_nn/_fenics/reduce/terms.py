@@ -31,6 +31,7 @@ class FormTerms:
         ranges: Those of its parameters and times.
         solution: Any one solution.
         max_tensors: A quadratic term that needs more is sampled like any other nonlinear one.
+        as_a_whole: Whether to sample the form without splitting it. Its parts may cancel.
 
     Attributes:
         nonlinear: The term that needs a rule, if there is one.
@@ -46,10 +47,12 @@ class FormTerms:
         tol: float,
         solution: Floats,
         max_tensors: float,
+        as_a_whole: bool = False,
     ) -> None:
         self._problem = problem
         self._space = space
-        load, operators, rest = split(form, problem.states)
+        load, operators, rest = split(form, problem.states, as_a_whole)
+        self.is_split = not as_a_whole and rest is not None
         self.operator_constants = {c for own in operators if own for c in own.constants()}
         *self._memory, self._operator = (
             AffineOperator(problem, own, ranges, OPERATOR_SHARE * tol) for own in operators

@@ -12,6 +12,8 @@ from ffcx.analysis import analyze_ufl_objects
 from ufl import classes
 from ufl.algorithms import extract_type
 from ufl.algorithms.apply_geometry_lowering import apply_geometry_lowering
+from ufl.corealg.map_dag import map_expr_dag
+from ufl.corealg.multifunction import MultiFunction
 
 from dolfinx_nn._fenics.assembly import CompiledForm
 from dolfinx_nn._fenics.dofs import Layout
@@ -76,8 +78,25 @@ def _moved(
     cell = integral.ufl_domain().ufl_cell()
     coordinates = [ufl.SpatialCoordinate(msh) for msh in meshes if msh.ufl_cell() == cell]
     operands = classes.ExprList(*coordinates), classes.ExprList(*[direction] * len(coordinates))
-    slope = classes.CoordinateDerivative(integral.integrand(), *operands, classes.ExprMapping())
+    integrand = integral.integrand()
+    if integral.integral_type() == "interior_facet":
+        integrand = map_expr_dag(_RestrictedCoordinates(), integrand)
+    slope = classes.CoordinateDerivative(integrand, *operands, classes.ExprMapping())
     return integral.reconstruct(slope)
+
+
+class _RestrictedCoordinates(MultiFunction):
+    """Gives coordinates a side. They need none, but their derivative, a test function, does."""
+
+    expr = MultiFunction.reuse_if_untouched
+
+    def restricted(self, e: classes.Expr) -> classes.Expr:
+        return e
+
+    coordinate_derivative = restricted
+
+    def spatial_coordinate(self, x: classes.SpatialCoordinate) -> classes.Expr:
+        return classes.PositiveRestricted(x)
 
 
 def _with_differentiable_sizes(form: ufl.Form, meshes: Sequence[mesh.Mesh]) -> ufl.Form:
