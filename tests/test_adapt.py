@@ -217,6 +217,26 @@ def test_a_kink_just_beside_a_facet(place, is_tagged):
     assert place != 0.5 or result.history[-1].cells == 2
 
 
+@pytest.mark.parametrize(("place", "good", "norm"), [(0.7071, 3, "L2"), (0.37, 100, "max")])
+def test_a_material_that_changes_within_the_cells(place, good, norm):
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree))
+        u, x = fem.Function(V), ufl.SpatialCoordinate(msh)[0]
+        k = ufl.conditional(x < fem.Constant(msh, place), 1.0, fem.Constant(msh, float(good)))
+        ends = fem.locate_dofs_geometrical(V, lambda x: x[0] * (1 - x[0]) < 1e-14)
+        bc = fem.dirichletbc(dnn.to_function(lambda x: x[:, 0], V), ends)
+        F = k * u.dx(0) * ufl.TestFunction(V).dx(0) * ufl.dx
+        u.x.array[:] = dnn.Solver(F, u, [], [bc])()
+        return u
+
+    result = dnn.adapt(solve, mesh.create_unit_interval(COMM, 2), 1e-3, norm=norm)
+    x = torch.linspace(0, 1, 200_001, dtype=torch.float64)
+    exact = torch.minimum(x, place + (x - place) / good) / (place + (1 - place) / good)
+    order = 2 if norm == "L2" else torch.inf
+    miss = (result.network(x[:, None]) - exact).norm(order) / exact.norm(order)
+    assert miss < 1e-3 and miss < 2 * result.error
+
+
 def test_two_singular_walls_that_meet():
     def f(x):
         return torch.xlogy(x, x).sum(1)

@@ -126,6 +126,11 @@ def test_a_masked_point_outside_leaves_an_output_s_gradient_finite(heat):
     assert torch.allclose(*(torch.autograd.grad(y, mu)[0] for y in values))
 
 
+def test_a_moved_copy_would_have_the_wrong_outputs(heat):
+    with pytest.raises(TypeError, match="needs the original mesh"):
+        heat[1].moved(lambda x: x, formulas="deformed").frozen()
+
+
 def test_a_state_dict_brings_its_times():
     V = fem.functionspace(meshes.box(COMM, "interval", 2), ("Lagrange", 1))
     u, k, v = fem.Function(V), fem.Constant(V.mesh, 1.0), ufl.TestFunction(V)

@@ -72,8 +72,11 @@ class Model(BaseModel[Result]):
 
     equals_parent: ClassVar[bool] = False
     """Set by a class whose own methods give its parent's values. A file may hold it as that."""
-    needs_original_mesh: ClassVar[bool] = False
-    """Set by a class that reads coordinates on its mesh, which a copy on a moved one would lack."""
+
+    @property
+    def needs_original_mesh(self) -> bool:
+        """Whether it reads coordinates or integrals of its mesh, which a moved copy would lack."""
+        return False
 
     def at(self, x: TensorLike) -> Probe[Result]:
         """Search for points once, to evaluate there many times."""

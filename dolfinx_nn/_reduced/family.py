@@ -62,6 +62,11 @@ class Family(Wrapper):
         return {"mu": mu} if self.timeline is None else {"mu": mu, **self.timeline.arguments}
 
     @property
+    def needs_original_mesh(self) -> bool:
+        """Scalar outputs are integrals over that."""
+        return bool(self.reduced_outputs.scalars)
+
+    @property
     def rank(self) -> int:
         """Number of weights, at one time."""
         return self.snapshots.arrays["weights"].shape[-1]

@@ -6,6 +6,7 @@ tell the two apart. The jump of the normal derivative bounds the error that the 
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -14,8 +15,8 @@ from numpy.typing import NDArray
 from dolfinx_nn._core.space import Floats, Ints
 from dolfinx_nn._fenics.adapt.indicators import TINY, Indicators
 from dolfinx_nn._fenics.adapt.norms import CellRule, SubField, for_each_cell, length
-from dolfinx_nn._fenics.adapt.plan import SIGMA, Base, Plan, parent_columns
-from dolfinx_nn._fenics.adapt.simplex import members
+from dolfinx_nn._fenics.adapt.plan import SIGMA, Base, Plan, descendants, parent_columns
+from dolfinx_nn._fenics.adapt.simplex import dimensions, members
 from dolfinx_nn._models.network import Network
 
 STANDS_OUT = 5
@@ -28,13 +29,24 @@ MOST_GROWTH = 3
 """The layers may multiply the check's nodes by so much."""
 
 
+class Strips(NamedTuple):
+    """For the ``(cells, tdim + 1)`` facets of the cells, each opposite its column's vertex.
+
+    Attributes:
+        facets: Their numbers.
+        in_cell: The relative error that the strip at each can hide within the cell.
+        in_body: The same in all cells, since a misplaced kink shifts the values across the body.
+    """
+
+    facets: Ints
+    in_cell: Floats
+    in_body: Floats
+
+
 def strip_errors(
     comm: MPI.Comm, net: Network, fields: list[SubField], sizes: Floats, plan: Plan, places: Ints
-) -> Floats:
-    """``(cells, tdim + 1)``: the relative error that the strip at each facet can hide. Collective.
-
-    Cell ``i`` of the network gets row ``places[i]``. A facet lies opposite its column's vertex.
-    """
+) -> Strips:
+    """What the strips can hide. Cell ``i`` of the network gets row ``places[i]``. Collective."""
     width = plan.base.width
     tdim = width - 1
     barycentric_gradients = np.vstack([-np.ones(tdim), np.eye(tdim)])
@@ -57,7 +69,8 @@ def strip_errors(
     np.add.at(sums, facets, rows[:, :, 2:])
     is_interior = np.bincount(facets.ravel())[facets] == 2
 
-    errors = np.zeros(facets.shape)
+    extent = volumes[:, 0].sum() ** (1 / tdim)
+    in_cell = in_body = np.zeros(facets.shape)
     for field, size in zip(fields, sizes):
         jumps = is_interior * length(sums[facets, field.entries], axis=2) / (size or 1.0)
         # A Gauss rule's first point lies at about this share of the cell.
@@ -68,22 +81,39 @@ def strip_errors(
             own = jumps * share * heights * np.sqrt(volumes)
         else:
             own = jumps * share * heights
-        errors = np.maximum(errors, own)
-    return errors
+        spread = np.sqrt(tdim * extent / heights) if field.norm == "L2" else 1.0
+        in_cell = np.maximum(in_cell, own)
+        in_body = np.maximum(in_body, own * spread)
+    return Strips(facets, in_cell, in_body)
 
 
-def with_layers_at_kinks(plan: Plan, found: Indicators, strips: Floats, tol: float) -> Plan:
+def hidden_error(plan: Plan, found: Indicators, strips: Strips) -> float:
+    """What the kinks within the coarse cells can hide. Data hardly ever jump exactly on those."""
+    width = plan.base.width
+    in_coarse = parent_columns(descendants(plan.graded[1], plan.base.cells))
+    is_within = dimensions(width)[in_coarse[:, _facet_columns(width)]] == width - 1
+    # The slope also jumps beside an unresolved layer, but one of the two cells shows that error.
+    is_explained = (strips.in_cell / STANDS_OUT) ** found.power <= found.errors[:, None]
+    is_kink = np.bincount(strips.facets.ravel(), is_explained.ravel())[strips.facets] == 0
+    return float(np.linalg.norm(strips.in_body[is_within & is_kink], found.power))
+
+
+def with_layers_at_kinks(plan: Plan, found: Indicators, strips: Strips, tol: float) -> Plan:
     """The plan whose strips are too narrow to hide this error, from its :func:`strip_errors`."""
     base = plan.base
     _, cells = plan.graded
     within = parent_columns(cells)[:, _facet_columns(base.width)]
     facets = base.entities[cells.parents[:, None], within]
-    hidden = strips**found.power
-    shown = np.broadcast_to(found.errors[:, None], hidden.shape)
-    hidden, shown = (
-        np.bincount(facets.ravel(), own.ravel(), len(base.dimensions)) for own in (hidden, shown)
+
+    def summed(errors: Floats) -> Floats:
+        by_facet = np.broadcast_to(errors, facets.shape).ravel()
+        return np.bincount(facets.ravel(), by_facet, len(base.dimensions))
+
+    stands_out = summed((strips.in_cell / STANDS_OUT) ** found.power) > summed(
+        found.errors[:, None]
     )
-    is_kink = (base.dimensions == base.width - 2) & (hidden > STANDS_OUT**found.power * shown)
+    hidden = summed(strips.in_body**found.power)
+    is_kink = (base.dimensions == base.width - 2) & stands_out
     is_kink &= ~plan.gradings["is_interface"]
     # Layers that end in the cells around a graded point would spoil those.
     at_point, _ = plan.graded_cells

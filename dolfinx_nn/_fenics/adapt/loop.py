@@ -68,7 +68,10 @@ MOST_REST = 2
 USELESS = 0.3
 """A run that ends with a larger error has gone astray, even if it has only run out of DOFs."""
 TOO_LARGE = "More would exceed max_dofs={:,}."
-STALLED = "It no longer falls: rounding, the solver's tolerance or noise in the data limits it."
+STALLED = (
+    "It no longer falls. Rounding or the solver's tolerance may limit it, or noise in the data, or "
+    "data that jump within cells: put those jumps on facets of msh."
+)
 
 
 class _Trial(NamedTuple):
@@ -82,6 +85,7 @@ class _Trial(NamedTuple):
     places: Ints
     found: Indicators
     strategy: Strategy
+    in_strips: float = 0.0
 
     def dofs(self, plan: Plan, degree: int) -> float:
         """Those of another solve. They are exact for Lagrange elements of one degree."""
@@ -349,18 +353,25 @@ class Loop:
 
     def _beside_kinks(self, finer: _Trial) -> _Trial:
         """The check's solve, with layers at the facets where it has a kink if they change it."""
-        strips = kinks.strip_errors(
-            self._comm, finer.network, finer.fields, finer.sizes, finer.plan, finer.places
-        )
+
+        def strips_of(trial: _Trial) -> kinks.Strips:
+            return kinks.strip_errors(
+                self._comm, trial.network, trial.fields, trial.sizes, trial.plan, trial.places
+            )
+
+        strips = strips_of(finer)
         plan = kinks.with_layers_at_kinks(finer.plan, finer.found, strips, self._tol)
         if plan.equals(finer.plan):
-            return finer
+            return finer._replace(in_strips=kinks.hidden_error(plan, finer.found, strips))
         layered = self._try(plan, finer.degree)
         changes, _ = norms.distances(
             self._comm, layered.network, finer.network, finer.fields, finer.sizes
         )
         explained = finer.strategy.tail_at(finer.degree + 1)
-        return layered if changes.max() > max(explained, kinks.HIDDEN_SHARE * self._tol) else finer
+        hidden = kinks.hidden_error(plan, layered.found, strips_of(layered))
+        if changes.max() > max(explained, kinks.HIDDEN_SHARE * self._tol):
+            finer = layered
+        return finer._replace(in_strips=hidden)
 
     def _measure(self, plan: Plan, degree: int, finer: _Trial) -> Adapted:
         """The solution on a plan, with its distance from a solve of a higher degree."""
@@ -371,6 +382,7 @@ class Loop:
         # The finer solve's own error is partly the same as the result's, and partly orthogonal.
         rest = min(finer.strategy.tail_at(finer.degree + 1), MOST_REST * largest)
         errors = distances / largest * np.hypot(largest + finer.strategy.hidden, rest)
+        errors = np.maximum(errors, finer.in_strips)
         if self._truth is not None:
             direct = distance_from(self._comm, net, self._truth, finer.fields[0])
             errors = np.maximum(errors, direct / (finer.sizes[0] or 1.0))

@@ -316,8 +316,14 @@ class Plan:
 
     def with_cells(self, count: float) -> Plan:
         """Bisect the base cells that are larger than so many equal ones would be."""
-        volumes = self.base.widths.prod(axis=1)
-        return self.bisected(np.rint(np.log2(count * volumes / volumes.sum())).astype(int))
+        plan = self
+        while True:
+            volumes = plan.base.widths.prod(axis=1)
+            times = np.rint(np.log2(count * volumes / volumes.sum())).astype(int)
+            if not (times > 0).any():
+                return plan
+            # This leaves out the halves that no longer touch a graded point.
+            plan = plan.bisected(times)
 
     def bisected(self, times: Ints) -> Plan:
         """Halve each base cell so often, and its neighbours as often as conformity needs."""

@@ -100,7 +100,7 @@ class ScalarOutputs:
             self._least_sizes = self._find_least_sizes(values)
             own = self._errors(self._values(tested) - exact, values[rows])
             self._own_errors = space.comm.bcast(own)
-            loose = np.flatnonzero(self._own_errors > TERMS_SHARE * self._tol)
+            loose = np.flatnonzero(self._own_errors > TERMS_SHARE * self._tol).tolist()
             duration = time.monotonic() - started
             started += duration
             if len(loose) and self._budget.must_stop(space.comm, NEXT_FIT * duration):

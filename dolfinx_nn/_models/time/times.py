@@ -133,7 +133,7 @@ class Times:
         require(
             ~refused,
             f"A time lies outside the steps' range from {self.first} to {self.last}{example}. "
-            'To allow that, set outside to "nan", "nearest" or a number.',
+            'To allow that, set outside to "nan" or a number, or for a finite time to "nearest".',
         )
 
     def __reduce__(self) -> tuple[type[Times], tuple[np.ndarray]]:
