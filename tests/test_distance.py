@@ -261,3 +261,10 @@ def test_derivatives_where_the_fields_agree():
     assert dnn.distance(line, scaled) < 1e-15 and sum(counts) < 2e6
     with pytest.raises(ValueError, match="vmap cannot batch"):
         torch.func.vmap(lambda c: dnn.distance(line, lambda x: c * x[:, 0]))(torch.ones(2))
+
+
+def test_an_offset_does_not_hide_the_derivative_at_a_front():
+    zero = dnn.to_torch(function(meshes.box(COMM, "triangle", 4), lambda x: 0 * x[0]))
+    p = torch.tensor([300.0, 0.61], dtype=torch.float64, requires_grad=True)
+    square = dnn.distance(zero, lambda x: p[0] + torch.tanh((x[:, 0] - p[1]) / 3e-4)) ** 2
+    assert torch.autograd.grad(square, p)[0].tolist() == pytest.approx([599.56, -1200], rel=0.01)

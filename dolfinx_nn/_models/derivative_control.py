@@ -23,6 +23,8 @@ from dolfinx_nn._models.integration import UnsettledError, integral
 from dolfinx_nn._models.smoothness import Smoothness
 from dolfinx_nn._models.sources import Steps
 
+_MOST_DIRECTIONS = 8
+"""Each costs two more calls. Beyond this, a tensor's entries share one, and then tensors do."""
 _LEAST_SHARE = 0.1
 """A change that cancels is accurate relative to this share of its absolute value's integral."""
 _SHARE_OF_CURVATURE = 1e-2
@@ -64,31 +66,49 @@ def controlled_integral(
             zeros.append(_FirstOrderOnly.apply(source))
     integrate = partial(integral, meshes=f.meshes, ranks=f.ranks, degree=f.degree)
     try:
-        value = integrate(partial(_with_change, f, steps), scales=partial(_scales, eps))[0]
+        with_changes = partial(_with_changes, f, _directions(steps))
+        value = integrate(with_changes, scales=partial(_scales, eps))[0]
     except UnsettledError:
         value = integrate(f)
         zeros += [guarded_zero(source, _refuse_unsettled) for source, _ in steps]
     return value + sum(zero.to(value.device) for zero in zeros)
 
 
-def _with_change(f: _Integrand, steps: Steps, mesh: int, x: Tensor, weights: Tensor) -> Tensor:
-    """``(3, *batch, n)``: the terms, their change, and a size that does not cancel."""
+def _directions(steps: Steps) -> list[Steps]:
+    """Changes that must each converge, since one that is spread out would hide one at a front."""
+    if sum(source.numel() for source, _ in steps) <= _MOST_DIRECTIONS:
+        steps = [
+            (source, step * unit.view(source.shape))
+            for source, step in steps
+            for unit in torch.eye(source.numel(), dtype=torch.float64, device=source.device)
+        ]
+    count = min(len(steps), _MOST_DIRECTIONS)
+    return [steps[first::count] for first in range(count)]
+
+
+def _with_changes(
+    f: _Integrand, directions: Sequence[Steps], mesh: int, x: Tensor, weights: Tensor
+) -> Tensor:
+    """``(1 + 2 k, *batch, n)``: the terms, their ``k`` changes, and sizes that do not cancel."""
     terms = f(mesh, x, weights)
-    change = curvature = torch.zeros_like(terms)
-    if steps:
+    changes = []
+    sizes = []
+    for steps in directions:
         with unwatched():
             ahead = f(mesh, x, weights, steps)
             behind = f(mesh, x, weights, [(source, -step) for source, step in steps])
-        change = (ahead - behind).detach().nan_to_num()
+        changes.append((ahead - behind).detach().nan_to_num())
         curvature = (ahead + behind - 2 * terms).detach().nan_to_num()
-    return torch.stack([terms, change, change.abs() + _SHARE_OF_CURVATURE * curvature.abs()])
+        sizes.append(changes[-1].abs() + _SHARE_OF_CURVATURE * curvature.abs())
+    return torch.stack([terms, *changes, *sizes])
 
 
 def _scales(eps: float, integrals: Tensor) -> Tensor:
-    """What the errors of those three are compared with."""
-    value, change, absolute = integrals
-    least = _LEAST_SHARE * absolute + _ROUNDINGS * eps * value
-    return torch.stack([value, change.abs().maximum(least), torch.full_like(value, math.inf)])
+    """What the errors of those are compared with."""
+    count = len(integrals) // 2
+    value, changes, sizes = integrals.split([1, count, count])
+    least = _LEAST_SHARE * sizes + _ROUNDINGS * eps * value
+    return torch.cat([value, changes.abs().maximum(least), torch.full_like(sizes, math.inf)])
 
 
 class _FirstOrderOnly(torch.autograd.Function):

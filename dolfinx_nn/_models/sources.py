@@ -15,8 +15,8 @@ from dolfinx_nn._core.pytorch import untraced
 from dolfinx_nn._models.differences import irregular
 
 T = TypeVar("T")
-Steps = Sequence[tuple[Tensor, float]]
-"""Tensors, each with the size of a change."""
+Steps = Sequence[tuple[Tensor, Tensor | float]]
+"""Tensors, each with the size of a change, or of each entry's."""
 
 
 def tensors_read(f: Callable[[], object]) -> list[Tensor]:
@@ -46,7 +46,7 @@ def perturbed(steps: Steps) -> AbstractContextManager[object]:
         for source, step in steps:
             plain = torch.func.debug_unwrap(source).detach()
             pattern = irregular(plain.numel()).view(plain.shape).to(plain)
-            substitutes[id(source)] = plain + step * pattern
+            substitutes[id(source)] = plain + (step * pattern).to(plain)
     return _Substitution(substitutes)
 
 
