@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from ufl import grad, inner
 
 import dolfinx_nn as dnn
-from support import laws
+from support import laws, solves
 from support.laws import tensor
 from support.solves import error
 
@@ -460,12 +460,13 @@ class RunningSoftMaximum(nn.Module):
 @pytest.mark.filterwarnings("ignore:input's size")
 @pytest.mark.parametrize("layer", [nn.LayerNorm(4), nn.InstanceNorm1d(1), RunningSoftMaximum()])
 def test_second_derivatives_through_replaced_operations(u, layer):
-    first = nn.utils.parametrizations.weight_norm(nn.Linear(2, 4))
-    mlp = nn.Sequential(first, layer, nn.Tanh(), nn.Linear(4, 1)).double()
-    v = first.parametrizations.weight.original1
+    mlp = nn.Sequential(nn.Linear(2, 4), nn.Identity(), nn.Tanh(), nn.Linear(4, 1)).double()
     z = ufl.variable(grad(u))
     energy = dnn.to_ufl(lambda z: mlp(z)[:, 0], z)
     total = dnn.Functional(ufl.diff(energy, z)[0] * dx, [])
+    # The function did not use these at first.
+    mlp[1] = layer.double()
+    v = nn.utils.parametrizations.weight_norm(mlp[0]).parametrizations.weight.original1
     direction = torch.randn_like(v)
     product = gradient((gradient(total(), v, create_graph=True) * direction).sum(), v)
     slopes = []
@@ -535,6 +536,23 @@ def test_a_copy_and_a_repeat_that_read_other_numbers_are_refused(u):
     held["time"] = 2.0
     with pytest.raises(RuntimeError, match="since the checkpoint's first run"):
         c.sum().backward()
+
+
+def test_a_residual_loss_follows_its_law_and_takes_a_checkpoint(u):
+    a, v, V = tensor(1.0), ufl.TestFunction(u.function_space), u.function_space
+    k = fem.Constant(V.mesh, 1.0)
+    bcs = [fem.dirichletbc(0.0, solves.side(V, solves.left), V)]
+
+    def loss(factor, **options):
+        F = (factor * ufl.inner(grad(u), grad(v)) - v) * dx
+        return dnn.residual_loss(F, u, bcs, **options)
+
+    by_law, by_ufl = loss(dnn.to_ufl(lambda u: a + u**2, u)), loss(k + u**2, inputs=[k])
+    c = torch.linspace(0.2, 0.4, len(u.x.array), dtype=torch.float64)
+    for _ in range(2):
+        found = gradient(checkpoint(by_law, c, use_reentrant=False), a)
+        assert error(found, gradient(by_ufl(c, a), a)) < 1e-10
+        a.data += 1
 
 
 def test_an_operand_may_be_a_number(u):

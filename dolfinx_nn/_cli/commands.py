@@ -64,7 +64,10 @@ def run_outputs(options: Namespace) -> None:
     """A surrogate's scalar outputs, with a row for each time."""
     model = ModelFile(options.network, None).whole()
     if not (isinstance(model, Family) and model.reduced_outputs.scalars):
-        raise ValueError("Only a surrogate that was built with scalar forms in outputs has any.")
+        raise ValueError(
+            "Only a surrogate that was built with scalar forms in outputs has any. A model around "
+            "it has none, since its field is another."
+        )
     model.extrapolate |= options.extrapolate
     columns = [] if model.times is None else [("t", model.times)]
     columns += [(name, y.flatten()) for name, y in model.outputs([options.mu]).items()]

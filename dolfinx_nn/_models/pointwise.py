@@ -6,7 +6,6 @@ import copy
 import math
 import types
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
@@ -64,7 +63,6 @@ class PointwiseFunction:
         with torch.enable_grad(), Watcher() as watcher:
             results = function(*map(_sample, operand_shapes))
         self.uses_transforms = watcher.saw_transform
-        self._watched = watcher
         self.gives_tuple = isinstance(results, tuple | list)
         self.result_shapes = [tuple(y.shape[1:]) for y in self._checked(results, SAMPLE_POINTS)]
 
@@ -122,9 +120,11 @@ class PointwiseFunction:
             return
         batch = _some(x)
         self._require_pointwise(batch)
+        with Watcher() as watcher:
+            self._results(self._operands(batch))
         # Only the first derivative of eigenvalues needs no gap. A gradient may get a second one.
-        orders_without_gap = 0 if self._watched.saw_vectors else 1
-        if self._watched.saw_values and (needs_gradient or len(which.along) > orders_without_gap):
+        orders_without_gap = 0 if watcher.saw_vectors else 1
+        if watcher.saw_values and (needs_gradient or len(which.along) > orders_without_gap):
             self._require_gaps(x.detach())
         for order, operand in enumerate(which.along):
             self._require_slopes(which._replace(along=which.along[:order]), [operand], batch)
@@ -220,7 +220,7 @@ class PointwiseFunction:
 
     def _results(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         # The function may write into its arguments, or differentiate in them.
-        with torch.enable_grad(), Replacing() if self._watched.saw_replaced else nullcontext():
+        with torch.enable_grad(), Replacing():
             results = self.function(*(operand.clone() for operand in operands))
         return self._checked(results, len(operands[0]))
 

@@ -90,7 +90,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-REPLACED: dict[object, Callable[..., object]] = {
+_REPLACED: dict[object, Callable[..., object]] = {
     **dict.fromkeys([torch.det, torch.linalg.det, Tensor.det], _det),
     **dict.fromkeys([torch.logdet, Tensor.logdet], _logdet),
     **dict.fromkeys([torch.slogdet, torch.linalg.slogdet, Tensor.slogdet], _slogdet),
@@ -100,6 +100,7 @@ REPLACED: dict[object, Callable[..., object]] = {
     **dict.fromkeys([torch.logcumsumexp, Tensor.logcumsumexp], _logcumsumexp),
     torch._weight_norm: _weight_norm,
 }
+_OPTIONS = {func: signature(own).parameters.keys() for func, own in _REPLACED.items()}
 
 
 class Replacing(TorchFunctionMode):
@@ -114,6 +115,6 @@ class Replacing(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         # Some replacements lack an option of their original.
-        if func in REPLACED and kwargs.keys() <= signature(REPLACED[func]).parameters.keys():
-            func = REPLACED[func]
+        if func in _REPLACED and kwargs.keys() <= _OPTIONS[func]:
+            func = _REPLACED[func]
         return func(*args, **kwargs)

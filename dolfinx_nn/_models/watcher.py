@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dolfinx_nn._core.pytorch import transform_depth
-from dolfinx_nn._models.replacements import REPLACED
 
 T = TypeVar("T")
 
@@ -32,7 +31,6 @@ class Watcher(TorchFunctionMode):
 
     Attributes:
         saw_transform: Whether one ran under a further ``torch.func`` transform.
-        saw_replaced: Whether one has a replacement.
         saw_values: Whether one gave eigenvalues or singular values.
         saw_vectors: Whether one gave their vectors too.
         smallest_gap: That between two such values of a matrix, as a share of its largest.
@@ -42,7 +40,6 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self._depth = transform_depth()
         self.saw_transform = False
-        self.saw_replaced = False
         self.saw_values = False
         self.saw_vectors = False
         self.smallest_gap = math.inf
@@ -51,7 +48,6 @@ class Watcher(TorchFunctionMode):
         self, func: Callable[..., T], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> T:
         self.saw_transform |= transform_depth() > self._depth
-        self.saw_replaced |= func in REPLACED
         result = func(*args, **kwargs or {})
         if func in _SPECTRA:
             place = _SPECTRA[func]

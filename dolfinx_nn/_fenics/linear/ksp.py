@@ -121,7 +121,8 @@ class LinearSolver:
             cause = reason_name(PETSc.PC.FailedReason, code)
         message = (
             f"The linear solver ({self.name}) did not converge: {cause} after "
-            f"{self._ksp.getIterationNumber()} iterations. The matrix may be singular."
+            f"{self._ksp.getIterationNumber()} iterations. The matrix may be singular, or need "
+            "another preconditioner."
         )
         if cause == "FACTOR_OUTMEMORY":
             message += " If it is not, raise mat_mumps_icntl_14."

@@ -97,7 +97,7 @@ class ScalarOutputs:
         self._fitted = [self._project(terms, model, len(new.mu)) for terms in self._terms]
         while True:
             values = self._values(space.states(mu, fine))
-            self._least_sizes = self._find_least_sizes(values)
+            self._least_sizes = self._find_least_sizes(values, exact)
             own = self._errors(self._values(tested) - exact, values[rows])
             self._own_errors = space.comm.bcast(own)
             loose = np.flatnonzero(self._own_errors > TERMS_SHARE * self._tol).tolist()
@@ -201,7 +201,8 @@ class ScalarOutputs:
             raise ValueError(f"outputs[{name!r}] is not finite for {states.inputs[*row].tolist()}.")
         return values
 
-    def _find_least_sizes(self, values: Floats) -> Floats:
+    def _find_least_sizes(self, values: Floats, tested: Floats) -> Floats:
+        """The ``tested`` values also hold those of the initial state."""
         space = self._space
         inputs, states = self._solves.example
         noise = SOLUTION_ROUNDING * space.random_like(states[-1], np.random.default_rng(0))
@@ -209,7 +210,8 @@ class ScalarOutputs:
         rounding = space.comm.allreduce(np.nansum(np.abs(noisy - exact), axis=1))
         largest = _sizes(values).max(axis=0)
         # That excuses only an output which vanishes. Its own terms may cancel in any.
-        rounding = rounding * (largest <= rounding) + SOLUTION_ROUNDING * largest
+        rounding = rounding * (largest <= rounding)
+        rounding += SOLUTION_ROUNDING * np.maximum(largest, _sizes(tested).max(axis=0))
         least = np.maximum(LEAST_SIZE * np.median(_sizes(values), axis=0), rounding / self._tol)
         return np.maximum(least, np.finfo(float).tiny)
 

@@ -60,7 +60,9 @@ class MissWeights:
     def __call__(self, call: SolveCall, boundary: Tensor, values: Sequence[Tensor]) -> Tensor:
         """For these Dirichlet values and values of the inputs. Constant weights are kept."""
         tensors = [boundary, *values]
-        if not is_eager(*tensors) or any(tensor.requires_grad for tensor in values):
+        # A function of to_ufl may read any tensors.
+        may_vary = self._equation.sites.uses or any(tensor.requires_grad for tensor in values)
+        if may_vary or not is_eager(*tensors):
             return self._weights(call, boundary, values)
         arrays = [*call.background.nodes, *call.background.others]
         arrays += [tensor.numpy() for tensor in tensors]
