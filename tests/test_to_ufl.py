@@ -555,5 +555,20 @@ def test_a_residual_loss_follows_its_law_and_takes_a_checkpoint(u):
         a.data += 1
 
 
+@pytest.mark.parametrize(
+    "law",
+    [
+        lambda T: torch.tanh((T.detach() - 293.05) / 0.03),
+        lambda T: torch.relu(T.detach() - 293.098),
+    ],
+)
+def test_a_lost_slope_is_noticed_in_kelvin_and_in_a_corner(law):
+    T = fem.Function(fem.functionspace(mesh.create_unit_square(MPI.COMM_SELF, 30, 30), ("P", 1)))
+    T.interpolate(lambda x: 293 + 0.1 * np.sin(np.pi * x[0]) * np.sin(np.pi * x[1] ** 2))
+    total = dnn.Functional(dnn.to_ufl(law, T) * dx, [T])
+    with pytest.raises(ValueError, match="disagrees with differences"):
+        total(torch.tensor(T.x.array, requires_grad=True))
+
+
 def test_an_operand_may_be_a_number(u):
     assert error(conduction(u, dnn.to_ufl(torch.exp, 0.3))(), conduction(u, np.exp(0.3))()) < 1e-12

@@ -15,6 +15,10 @@ from torch import Tensor
 
 _STEPS = 1e-3 / 4.0 ** torch.arange(10, dtype=torch.float64, device="cpu")
 """As shares of the operand's size. Below the last, half of float64's digits would be lost."""
+_SPREAD_BESIDE_OFFSET = 0.1
+"""Operands that vary by less than this share of their size have an offset, as in kelvin."""
+_LEAST_SPREAD = 1e-9
+"""Below this share, the steps of that spread would be lost in rounding."""
 _AGREEING_STEPS = 3
 """Rounding errors hardly ever give the same slope for so many steps in a row."""
 _AGREEMENT = 1e-2
@@ -37,14 +41,22 @@ def irregular(count: int) -> Tensor:
     return torch.arange(1, count + 1, dtype=torch.float64).square().sin()
 
 
-def direction_for(operand: Tensor) -> Tensor:
-    """A change of the size of each point's operand, which keeps a symmetric matrix symmetric."""
+def directions_for(operand: Tensor) -> list[Tensor]:
+    """A change of the size of each point's operand. Beside an offset, one of their spread too.
+
+    Both keep a symmetric matrix symmetric.
+    """
     shape = operand.shape[1:]
     pattern = irregular(math.prod(shape)).abs().reshape(shape)
     if len(shape) == 2 and shape[0] == shape[1]:
         pattern = (pattern + pattern.T) / 2
-    sizes = operand.reshape(len(operand), -1).abs().amax(1, keepdim=True)
-    return torch.where(sizes > 0, sizes, 1.0) * pattern.flatten()
+    rows = operand.reshape(len(operand), -1)
+    sizes = rows.abs().amax(1, keepdim=True)
+    scales = [torch.where(sizes > 0, sizes, 1.0)]
+    spread = (rows.amax(0) - rows.amin(0)).max()
+    if _LEAST_SPREAD < spread / sizes.max() < _SPREAD_BESIDE_OFFSET:
+        scales.append(spread.expand_as(sizes))
+    return [scale * pattern.flatten() for scale in scales]
 
 
 def has_wrong_slope(

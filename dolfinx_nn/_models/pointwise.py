@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dolfinx_nn._core.pytorch import is_eager, leaves_of, transform_depth, unwatched
-from dolfinx_nn._models.differences import direction_for, has_wrong_slope, irregular
+from dolfinx_nn._models.differences import directions_for, has_wrong_slope, irregular
 from dolfinx_nn._models.replacements import Replacing
 from dolfinx_nn._models.sources import tensors_read
 from dolfinx_nn._models.watcher import Watcher
@@ -118,7 +118,7 @@ class PointwiseFunction:
         """Raise a ``ValueError`` if a result at these points, or its gradient, would be wrong."""
         if not len(x):
             return
-        batch = _some(x)
+        batch = self._some(x)
         self._require_pointwise(batch)
         with Watcher() as watcher:
             self._results(self._operands(batch))
@@ -136,10 +136,19 @@ class PointwiseFunction:
         """The same for the result's second derivatives, which ``check`` leaves out."""
         if not len(x):
             return
-        batch = _some(x)
+        batch = self._some(x)
         numbers = range(len(self.operand_shapes))
         for number in numbers:
             self._require_slopes(which._replace(along=(*which.along, number)), numbers, batch)
+
+    def _some(self, x: Tensor) -> Tensor:
+        """A few rows, without a graph: where each operand is extreme, and evenly spread ones."""
+        x = x.detach()
+        norms = [own.reshape(len(x), -1).norm(dim=1) for own in self._operands(x)]
+        extremes = [norm.argmax() for norm in norms] + [norm.argmin() for norm in norms]
+        first = torch.stack(extremes[: SAMPLE_POINTS // 2])
+        others = torch.linspace(0, len(x) - 1, SAMPLE_POINTS - len(first)).long()
+        return x[torch.cat([first, others.to(x.device)])]
 
     def _require_gaps(self, x: Tensor) -> None:
         """Refuse eigenvalues that are almost equal, at any point."""
@@ -160,16 +169,18 @@ class PointwiseFunction:
             return self(which, rows).reshape(len(rows), -1) @ weights
 
         y, gradient = value_and_gradient(weighted, x)
-        for number in numbers:
-            changes = [direction_for(o) * (k == number) for k, o in enumerate(self._operands(x))]
-            direction = torch.cat(changes, 1)
+        operands = self._operands(x)
+        changes = [(k, change) for k in numbers for change in directions_for(operands[k])]
+        for number, change in changes:
+            before = sum(map(math.prod, self.operand_shapes[:number]))
+            direction = nn.functional.pad(change, (before, self.size - before - change.shape[1]))
             slopes = (gradient * direction).sum(1)
             if has_wrong_slope(weighted, x, direction, y, slopes):
                 raise ValueError(
                     f"Autograd's derivative of order {len(which.along) + 1} of {self.name} in "
                     f"operand {number} disagrees with differences. Does it use detach, no_grad, "
                     "NumPy or once_differentiable, or an operation that PyTorch differentiates "
-                    "wrongly?"
+                    "wrongly? Or does it lie exactly on a kink, as relu(x) - relu(-x) at 0?"
                 )
 
     def _require_pointwise(self, batch: Tensor) -> None:
@@ -330,11 +341,6 @@ def _vjp(f: Callable[[Tensor], Tensor], x: Tensor, create_graph: bool = True) ->
         )
 
     return y, pull_back
-
-
-def _some(x: Tensor) -> Tensor:
-    """A few evenly spread rows, without a graph."""
-    return x.detach()[torch.linspace(0, len(x) - 1, SAMPLE_POINTS).long()]
 
 
 def _sample(shape: Shape) -> Tensor:
