@@ -223,7 +223,7 @@ def test_a_kink_that_moves_has_the_right_derivative_or_none():
         with pytest.raises(RuntimeError, match="jumps move"):
             dnn.distance(zero, b, "H1").backward()
     with pytest.raises(RuntimeError, match="jumps move"):
-        dnn.distance(zero, lambda x: (x[:, 0] < c).double()).backward()
+        dnn.distance(zero, lambda x: x[:, 0] < c).backward()
     # The kinks of a grid stay where they are.
     values, mask = torch.rand(4, 4, dtype=torch.float64), torch.ones(4, 4, dtype=torch.bool)
     size = dnn.distance(zero, dnn.from_grid(c * values, zero.bounds, mask), "H1")

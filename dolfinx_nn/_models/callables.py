@@ -35,7 +35,8 @@ def as_field(model: PointFunction, x: Tensor, value_shape: tuple[int, ...]) -> T
             f"For points of shape {tuple(x.shape)}, the model must give values of shape "
             f"{(len(x), *value_shape)}, but gives {tuple(y.shape)}."
         )
-    return y.reshape(x.shape[:1] + value_shape).to(x.device)
+    dtype = x.dtype if y.dtype == torch.bool else y.dtype
+    return y.reshape(x.shape[:1] + value_shape).to(x.device, dtype)
 
 
 def with_gradient(model: PointFunction, x: Tensor, value_shape: tuple[int, ...]) -> list[Tensor]:
