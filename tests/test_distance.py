@@ -268,3 +268,10 @@ def test_an_offset_does_not_hide_the_derivative_at_a_front():
     p = torch.tensor([300.0, 0.61], dtype=torch.float64, requires_grad=True)
     square = dnn.distance(zero, lambda x: p[0] + torch.tanh((x[:, 0] - p[1]) / 3e-4)) ** 2
     assert torch.autograd.grad(square, p)[0].tolist() == pytest.approx([599.56, -1200], rel=0.01)
+
+
+def test_a_thin_strip_that_the_gauss_rules_miss():
+    width = 5e-4
+    zero = dnn.to_torch(function(meshes.box(COMM, "triangle", 4), lambda x: 0 * x[0]))
+    found = dnn.distance(zero, lambda x: 1.0 + 50 * ((x[:, 0] - 0.6233).abs() < width / 2))
+    assert found.item() == pytest.approx((1 + 2600 * width) ** 0.5, rel=0.01)

@@ -79,15 +79,16 @@ def integral(
     may_use_gauss = len(meshes) == 1
     while (samples := sampler.refined(scales, most)) is not None:
         previous, previous_variance = sampler.totals(samples)
-        if may_use_gauss:
-            value = _by_gauss_rules(partial(f, 0), meshes[0], ranks, degree, scales)
-            if value is not None and _agree(value, previous, previous_variance, scales(value)):
-                return value
-            may_use_gauss = False
+        # Halving can lose a thin feature that it has hit, so only new points can confirm a result.
         value, variance = sampler.totals(sampler.draw())
-        is_noisy = (variance > (_DEVIATION * scales(value)) ** 2).any()
-        if not is_noisy and _agree(value, previous, variance + previous_variance, scales(value)):
-            return value
+        if not (variance > (_DEVIATION * scales(value)) ** 2).any():
+            if may_use_gauss:
+                by_rules = _by_gauss_rules(partial(f, 0), meshes[0], ranks, degree, scales)
+                if by_rules is not None and _agree(by_rules, value, variance, scales(by_rules)):
+                    return by_rules
+            if _agree(value, previous, variance + previous_variance, scales(value)):
+                return value
+        may_use_gauss = False
         sampler.halve_all()
     raise UnsettledError(
         "The integral does not settle to 1%. It may be infinite, as the H1 norm is at a point "
