@@ -95,3 +95,10 @@ def _as_integers(given: TensorLike) -> Ints:
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"Cells and facets are given by integers, not by {array.dtype}.")
     return array.astype(np.int64)
+
+
+def unnested(given: object) -> list[object]:
+    """The items of nested lists and tuples, in order."""
+    if isinstance(given, list | tuple):
+        return [item for part in given for item in unnested(part)]
+    return [given]

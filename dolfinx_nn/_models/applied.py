@@ -14,7 +14,8 @@ from dolfinx_nn._core.expressions.formula import Formula
 from dolfinx_nn._core.expressions.graph import Graph
 from dolfinx_nn._core.pytorch import is_eager
 from dolfinx_nn._models.expression import Coefficients, Expression
-from dolfinx_nn._models.pointwise import Partial, PointwiseFunction, pointwise_derivative
+from dolfinx_nn._models.point_derivatives import pointwise_derivative
+from dolfinx_nn._models.pointwise import Partial, PointwiseFunction
 from dolfinx_nn._models.wrapper import Wrapper
 
 

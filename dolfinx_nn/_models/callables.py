@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dolfinx_nn._core.inputs import TensorLike
 from dolfinx_nn._models.base import BaseModel
-from dolfinx_nn._models.pointwise import value_and_gradient
+from dolfinx_nn._models.point_derivatives import value_and_gradient
 
 PointFunction = Callable[[Tensor], TensorLike]
 

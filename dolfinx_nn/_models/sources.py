@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
+from dolfinx_nn._core.inputs import unnested
 from dolfinx_nn._core.pytorch import untraced
 from dolfinx_nn._models.differences import irregular
 
@@ -97,9 +98,5 @@ class _Reads(TorchFunctionMode):
         return result
 
 
-def _tensors(nested: object) -> Iterator[Tensor]:
-    if isinstance(nested, Tensor):
-        yield nested
-    elif isinstance(nested, list | tuple):
-        for part in nested:
-            yield from _tensors(part)
+def _tensors(nested: object) -> list[Tensor]:
+    return [item for item in unnested(nested) if isinstance(item, Tensor)]

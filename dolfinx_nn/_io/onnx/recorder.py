@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dolfinx_nn._core.inputs import unnested
 from dolfinx_nn._core.pytorch import DispatchMode, exporting, fake_mode, untraced
 from dolfinx_nn._core.search.tensor.loops import EXECUTOR, Executor, Method
 from dolfinx_nn._core.space import MAX_ENTRIES
@@ -185,7 +186,7 @@ class Recorder(DispatchMode):
         kwargs = kwargs or {}
         if name in _ASSERTIONS:
             return None
-        given = _leaves([args, [*kwargs.values()]])
+        given = unnested([args, [*kwargs.values()]])
         for item in given:
             if isinstance(item, Tensor):
                 self.sizes.update(item.shape)
@@ -217,7 +218,7 @@ class Recorder(DispatchMode):
         """Apply an operator's rule."""
         values = [self._argument(given) for given in args]
         options = {key: self._argument(given) for key, given in kwargs.items()}
-        operands = [given for given in _leaves(args) if isinstance(given, Tensor)]
+        operands = [given for given in unnested(args) if isinstance(given, Tensor)]
         if name == "nonzero":
             rows = cast(Value, RULES[name](self.graph, None, *values))
             shape = self.new_length(self.graph.size(rows, 0)), operands[0].ndim
@@ -228,7 +229,7 @@ class Recorder(DispatchMode):
                 result: object = operands[0] + torch.ops.aten.sum(operands[0], **kwargs)
             else:
                 result = operator(*args, **kwargs)
-        tensors = cast(list[Tensor], _leaves(result))
+        tensors = cast(list[Tensor], unnested(result))
         first = tensors[0]
         if first.is_floating_point() and not _has_points(first) and any(map(_has_points, operands)):
             raise NotImplementedError("a number that depends on several points")
@@ -291,12 +292,6 @@ class Recorder(DispatchMode):
         else:
             value = self._described(value, tensor)
         self._bindings[tensor] = _Binding(value, self._writes[tensor.untyped_storage()])
-
-
-def _leaves(given: object) -> list[object]:
-    if isinstance(given, list | tuple):
-        return [leaf for branch in given for leaf in _leaves(branch)]
-    return [given]
 
 
 def _dtype_in_file(tensor: Tensor) -> np.dtype:
