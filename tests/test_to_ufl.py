@@ -572,3 +572,28 @@ def test_a_lost_slope_is_noticed_in_kelvin_and_in_a_corner(law):
 
 def test_an_operand_may_be_a_number(u):
     assert error(conduction(u, dnn.to_ufl(torch.exp, 0.3))(), conduction(u, np.exp(0.3))()) < 1e-12
+
+
+def test_only_a_derivative_that_is_asked_for_must_be_finite(u):
+    p, weight = tensor(2.0), fem.Function(u.function_space)
+    weight.interpolate(lambda x: np.maximum(x[0] - 0.5, 0))
+    root = dnn.to_ufl(lambda z, w: z * (p * w).sqrt(), u, weight)
+    J, c = dnn.Functional(root * dx, [u]), torch.tensor(u.x.array, requires_grad=True)
+    expected = dnn.Functional(u * ufl.sqrt(2 * weight) * dx, [u])
+    assert error(gradient(J(c), c), gradient(expected(c), c)) < 1e-12
+    with pytest.raises(ValueError, match="derivative of <lambda> is NaN"):
+        gradient(J(c), p)
+    with pytest.raises(ValueError, match="derivative of <lambda> is NaN"):
+        gradient(conduction(u, 1 + root)().sum(), p)
+    # The loss's own NaN is not the function's fault.
+    assert gradient(J(c) * torch.nan, c).isnan().any()
+
+
+def test_a_second_derivative_that_is_nan_raises(u):
+    J = dnn.Functional(dnn.to_ufl(lambda g: g.norm(dim=1) ** 2, grad(u)) * dx, [u])
+    x = torch.tensor(u.function_space.tabulate_dof_coordinates()[:, 0])
+    c = (x - 0.5).relu().requires_grad_()
+    slope = gradient(J(c), c, create_graph=True)
+    assert abs(slope @ c - 2 * J(c)) < 1e-12
+    with pytest.raises(ValueError, match="derivative of <lambda> is NaN"):
+        gradient(slope @ x, c)

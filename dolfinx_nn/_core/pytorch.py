@@ -181,6 +181,9 @@ def is_wanted(ctx: Context, position: int, skipped: int = 0) -> bool:
     if not ctx.needs_input_grad[skipped + position]:
         return False
     node = ctx.next_functions[position][0]
+    if node is None:
+        # A view that was made before its base came to require a gradient.
+        return False
     # The engine does not answer for a leaf.
     return hasattr(node, "variable") or torch._C._will_engine_execute_node(node)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from dolfinx_nn._core.pytorch import leaves_of, transform_depth, unwatched
+from dolfinx_nn._core.pytorch import is_eager, leaves_of, transform_depth, unwatched
 from dolfinx_nn._models.differences import directions_for, has_wrong_slope, irregular
 from dolfinx_nn._models.point_derivatives import (
     SAMPLE_POINTS,
@@ -28,6 +28,10 @@ T = TypeVar("T")
 
 POINTS_PER_CALL = 1 << 14
 """The most points that a function gets at once, which bounds the memory of its hidden layers."""
+HOW_TO_KEEP_FINITE = (
+    "Keep the arguments of roots and norms from 0, also in an unused branch of where, and "
+    "eigenvalues apart"
+)
 
 # A law that iterates until all its points have converged mixes them, but by less than this share.
 _MIXING = 1e-6
@@ -95,7 +99,9 @@ class PointwiseFunction:
     @unwatched()
     def tensors(self) -> list[Tensor]:
         """Those that the function reads now, which ``functional_call`` may have put in place."""
-        return tensors_read(self.at_samples)
+        read = tensors_read(self.at_samples)
+        # The function's own transforms wrap its operands, which then seem to come from outside.
+        return list(filter(is_eager, read)) if self.uses_transforms else read
 
     def shape(self, which: Partial) -> Shape:
         """The result's axes at a point, followed by those of each operand of the derivative."""
@@ -223,8 +229,7 @@ class PointwiseFunction:
             operands = [operand[0].tolist() for operand in self._operands(x[first][None])]
             message += f", for instance at the operands {operands}"
         if which.along:
-            message += ". Keep the arguments of roots and norms from 0"
-            message += ", also in an unused branch of where, and eigenvalues apart"
+            message += f". {HOW_TO_KEEP_FINITE}"
         return f"{message}."
 
     def _operands(self, x: Tensor) -> list[Tensor]:

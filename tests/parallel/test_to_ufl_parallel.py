@@ -40,6 +40,16 @@ def test_a_fault_at_one_corner_raises_on_all_ranks():
         J()
 
 
+@pytest.mark.parametrize("gather", [True, False])
+def test_a_derivative_that_is_nan_at_one_corner_raises_on_all_ranks(gather):
+    u = fem.Function(fem.functionspace(mesh.create_unit_square(COMM, 4, 4), ("P", 1)))
+    energy = dnn.to_ufl(lambda g: (g * g).sum(1) ** 0.75, ufl.grad(u))
+    J = dnn.Functional(energy * ufl.dx(degree=2), [u], gather=gather)
+    slope = laws.tensor(1.0)
+    with pytest.raises(ValueError, match="derivative of <lambda> is NaN"):
+        J(lambda x: slope * (x.sum(1) - 0.6).relu()).backward()
+
+
 @pytest.mark.skipif(COMM.size == 1, reason="It needs ranks that differ.")
 def test_a_function_that_differs_among_the_ranks_is_refused():
     u = fem.Function(fem.functionspace(mesh.create_unit_square(COMM, 4, 4), ("P", 1)))

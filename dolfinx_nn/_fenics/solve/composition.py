@@ -27,6 +27,7 @@ from dolfinx_nn._fenics.pointwise.sites import Site
 from dolfinx_nn._fenics.solve.autograd import derivative, negligible_step, solution
 from dolfinx_nn._fenics.solve.calls import SolveCall
 from dolfinx_nn._fenics.solve.derivatives import TEST
+from dolfinx_nn._fenics.solve.finite import FiniteGradients
 from dolfinx_nn._fenics.solve.ranks import WholeGradients
 from dolfinx_nn._models.guard import guarded
 from dolfinx_nn._models.pointwise import POINTS_PER_CALL, Partial, PointwiseFunction
@@ -42,6 +43,23 @@ _Checks = Callable[[int], Callable[[], None] | None]
 
 def assembled(call: SolveCall, state: Sequence[Tensor]) -> Tensor:
     """The owned rows of any residual, or this rank's part of any functional."""
+    equation = call.equation
+    functions = dict.fromkeys(call.record.function(site) for site, _ in equation.sites.uses)
+    if not (functions and torch.is_grad_enabled()):
+        return _composed(call, state)
+    finite = FiniteGradients(equation.comm, [function.name for function in functions])
+    read = []
+    # Where ranks split the points, a branch may read a tensor on some of them only.
+    if equation.comm.size == 1 or isinstance(call.rule, WholeGradients):
+        read = [tensor for function in functions for tensor in function.tensors()]
+    with standing_in(read, list(map(finite.of_input, read))):
+        rows = _composed(call, list(map(finite.of_input, state)))
+    if rows.requires_grad:
+        finite.of_result(rows)
+    return rows
+
+
+def _composed(call: SolveCall, state: Sequence[Tensor]) -> Tensor:
     equation = call.equation
     state = list(state)
     operands: dict[Site, Tensor] = {}
