@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from dolfinx import fem
+from dolfinx import fem, mesh
 from mpi4py import MPI
 from scipy.integrate import quad
 
@@ -275,3 +275,14 @@ def test_a_thin_strip_that_the_gauss_rules_miss():
     zero = dnn.to_torch(function(meshes.box(COMM, "triangle", 4), lambda x: 0 * x[0]))
     found = dnn.distance(zero, lambda x: 1.0 + 50 * ((x[:, 0] - 0.6233).abs() < width / 2))
     assert found.item() == pytest.approx((1 + 2600 * width) ** 0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("centre", [(0.25961235517, 0.8536904884), (0.33895690626, 0.63759590237)])
+def test_all_of_a_small_inclusion_counts(centre):
+    area = 1.5e-4
+    zero = dnn.to_torch(function(mesh.create_unit_square(COMM, 4, 4), lambda x: 0 * x[0]))
+
+    def f(x):
+        return 1.0 + 100 * (np.pi * (x - x.new_tensor(centre)).square().sum(1) < area)
+
+    assert dnn.distance(zero, f).item() == pytest.approx((1 + 10200 * area) ** 0.5, rel=0.01)

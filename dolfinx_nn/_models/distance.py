@@ -285,8 +285,8 @@ class _SquaredDifference:
         if share > _MOST_UNCOVERED or far > 0:
             raise ValueError(
                 f"{math.ceil(100 * share)}% of the first model's body lies outside the second's "
-                "mesh. Pass the smaller body first. Or give the second a tolerance, or set its "
-                'outside to "nearest" or a number.'
+                "mesh. If both mesh one curved shape, give the second a tolerance. Otherwise pass "
+                'the smaller body first, or set the outside of the second to "nearest" or a number.'
             )
         return share
 

@@ -35,6 +35,10 @@ _RESERVE = 0.5
 """Halving aims at this part of the allowed variance, since it underestimates that."""
 _LARGEST_SHARE = 1e-3
 """No stratum may hold more of the integral, since its few points may miss a singularity's bulk."""
+_NEIGHBOURHOOD = 2.0
+"""A stratum is beside another if their centres are less than so many of its sizes apart."""
+_SAME_SIZE = 0.9
+"""Equal strata of a simplex differ a little in size. One halving leaves less than this share."""
 _GAUSS_AGREEMENT = 1e-3
 """Two Gauss rules must agree to this. At a strong singularity, they err ten times as much."""
 _POINTS_PER_STRATUM = 4
@@ -53,10 +57,17 @@ class UnsettledError(RuntimeError):
 
 
 class _Sample(NamedTuple):
-    """Each stratum's part of the integrals, and its variance. Both are ``(*batch, nstrata)``."""
+    """What the points of some strata show.
+
+    Attributes:
+        sums: ``(*batch, nstrata)``: each stratum's part of the integrals.
+        variances: Those of the sums.
+        places: ``(gdim + 1, nstrata)``: about its centre, and then the side of a cube of its size.
+    """
 
     sums: Tensor
     variances: Tensor
+    places: Tensor
 
 
 def integral(
@@ -91,8 +102,8 @@ def integral(
         may_use_gauss = False
         sampler.halve_all()
     raise UnsettledError(
-        "The integral does not settle to 1%. It may be infinite, as the H1 norm is at a point "
-        "load. Or it comes from a very thin layer, as between two interfaces that almost coincide."
+        "The integral does not settle to 1%. It may be infinite or almost so, as the H1 norm is "
+        "at a point load. Or it comes from a very thin layer, as between two close interfaces."
     )
 
 
@@ -100,6 +111,11 @@ def _agree(a: Tensor, b: Tensor, variance: Tensor, scales: Tensor) -> bool:
     """Whether no estimates contradict each other. NaN contradicts nothing, so it is returned."""
     rounding = _GAUSS_AGREEMENT**2 * scales
     return not ((a - b).abs() > _MOST_DEVIATIONS * variance.sqrt() + rounding).any()
+
+
+def _in_any_integral(flags: Tensor) -> Mask:
+    """``(nstrata,)`` from ``(*batch, nstrata)``."""
+    return untracked_array(flags[None].flatten(0, -2).any(0))
 
 
 def _by_gauss_rules(
@@ -184,10 +200,10 @@ class _Sampler:
             is_noisy = variance > _RESERVE * (_DEVIATION * scales(value)) ** 2
             largest_variance = torch.where(is_noisy, variance / count, math.inf)[..., None]
             largest_sum = _LARGEST_SHARE * scales(value)[..., None]
-            marks = []
-            for sums, variances in samples:
-                marked = (variances > largest_variance) | (sums.abs() > largest_sum)
-                marks.append(untracked_array(marked[None].flatten(0, -2).any(0)))
+            heavy = [_in_any_integral(sample.sums.abs() > largest_sum) for sample in samples]
+            marks = self._with_neighbours(heavy, samples)
+            for marked, sample in zip(marks, samples):
+                marked |= _in_any_integral(sample.variances > largest_variance)
             lengths = [
                 strata.select(marked).lengths(mesh.mesh.cell).max(axis=0)
                 for strata, marked, mesh in zip(self._strata, marks, self._meshes)
@@ -199,6 +215,27 @@ class _Sampler:
                 return None if too_short else samples
             samples = [self._halve(k, marks[k], sample) for k, sample in enumerate(samples)]
         return None
+
+    def _with_neighbours(self, marks: list[Mask], samples: list[_Sample]) -> list[Mask]:
+        """Also mark the larger strata beside these, whose points may have missed the same peak."""
+        from scipy.spatial import KDTree
+
+        places = [untracked_array(sample.places).T for sample in samples]
+        peaks = self._ranks.allgather(
+            np.vstack([own[marked] for own, marked in zip(places, marks)])
+        )
+        if not len(peaks):
+            return marks
+        tree = KDTree(peaks[:, :-1])
+        extended = []
+        for own, marked in zip(places, marks):
+            sizes = own[:, -1]
+            reach = _NEIGHBOURHOOD * sizes
+            gaps, nearest = tree.query(own[:, :-1], distance_upper_bound=reach.max(initial=0))
+            is_beside = gaps < reach
+            is_beside[is_beside] = sizes[is_beside] > peaks[nearest[is_beside], -1] * _SAME_SIZE
+            extended.append(marked | is_beside)
+        return extended
 
     def _halve(self, number: int, marked: Mask, sample: _Sample) -> _Sample:
         """Halve some strata of one mesh, and replace their part of its sample."""
@@ -213,10 +250,13 @@ class _Sampler:
         count = _POINTS_PER_STRATUM
         sums = []
         variances = []
+        places = []
         for rows in _slices(len(strata.cells), count, self._ranks):
             x, weights = strata.select(rows).draw(region, count, self._generators[number])
             terms = _terms(partial(self._f, number), x, weights)
             sums.append(terms.sum(-1))
             deviations = (terms - sums[-1][..., None] / count).detach()
             variances.append(deviations.square().sum(-1) * (count / (count - 1)))
-        return _Sample(torch.cat(sums, -1), torch.cat(variances, -1))
+            sizes = weights.sum(axis=1) ** (1 / strata.low.shape[1])
+            places.append(torch.from_numpy(np.vstack([np.einsum("npg->gn", x) / count, sizes])))
+        return _Sample._make(torch.cat(parts, -1) for parts in (sums, variances, places))
