@@ -597,3 +597,17 @@ def test_a_second_derivative_that_is_nan_raises(u):
     assert abs(slope @ c - 2 * J(c)) < 1e-12
     with pytest.raises(ValueError, match="derivative of <lambda> is NaN"):
         gradient(slope @ x, c)
+
+
+@pytest.mark.parametrize("unit", [1e2, 4e6, 1e15])
+def test_a_large_entry_does_not_hide_a_lost_slope(u, unit):
+    p = tensor(0.7)
+    k = dnn.to_ufl(lambda z: torch.stack([unit * (1 + z), 1 + p * z.detach()], 1), u)
+    with pytest.raises(ValueError, match="disagrees with differences"):
+        conduction(u, k[1])()
+
+
+def test_a_branch_for_the_whole_batch_is_refused(u):
+    law = dnn.to_ufl(lambda z: z * z if z.max() > 0.2 else z, u)
+    with pytest.raises(ValueError, match="mixes points"):
+        dnn.Functional(law * dx, [u])(lambda x: x[:, 0])

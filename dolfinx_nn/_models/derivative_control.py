@@ -66,7 +66,7 @@ def controlled_integral(
             zeros.append(_FirstOrderOnly.apply(source))
     integrate = partial(integral, meshes=f.meshes, ranks=f.ranks, degree=f.degree)
     try:
-        with_changes = partial(_with_changes, f, _directions(steps))
+        with_changes = partial(_with_changes, f, _directions(steps, f.ranks))
         value = integrate(with_changes, scales=partial(_scales, eps))[0]
     except UnsettledError:
         value = integrate(f)
@@ -74,9 +74,12 @@ def controlled_integral(
     return value + sum(zero.to(value.device) for zero in zeros)
 
 
-def _directions(steps: Steps) -> list[Steps]:
+def _directions(steps: Steps, ranks: Domain) -> list[Steps]:
     """Changes that must each converge, since one that is spread out would hide one at a front."""
-    if sum(source.numel() for source, _ in steps) <= _MOST_DIRECTIONS:
+    entries = sum(source.numel() for source, _ in steps)
+    # A shard's coefficients have another size on each rank, but all must make the same calls.
+    most, minus_fewest = ranks.agree("a distance's derivatives", entries, -entries)
+    if most == -minus_fewest <= _MOST_DIRECTIONS:
         steps = [
             (source, step * unit.view(source.shape))
             for source, step in steps

@@ -19,6 +19,8 @@ _SPREAD_BESIDE_OFFSET = 0.1
 """Operands that vary by less than this share of their size have an offset, as in kelvin."""
 _LEAST_SPREAD = 1e-9
 """Below this share, the steps of that spread would be lost in rounding."""
+_HIDDEN_ENTRY = 0.1
+"""In a sum, an entry's error may not show if it changes by less than this share of the largest."""
 _AGREEING_STEPS = 3
 """Rounding errors hardly ever give the same slope for so many steps in a row."""
 _AGREEMENT = 1e-2
@@ -57,6 +59,22 @@ def directions_for(operand: Tensor) -> list[Tensor]:
     if _LEAST_SPREAD < spread / sizes.max() < _SPREAD_BESIDE_OFFSET:
         scales.append(spread.expand_as(sizes))
     return [scale * pattern.flatten() for scale in scales]
+
+
+def weights_for(
+    f: Callable[[Tensor], Tensor], count: int, x: Tensor, direction: Tensor
+) -> list[Tensor]:
+    """Those of sums in which each of the ``count`` entries of ``f`` shows, whatever its unit."""
+    plain = irregular(count)
+    if count == 1:
+        return [plain]
+    steps = _STEPS[0] * torch.arange(3, dtype=torch.float64)
+    moved = x + steps[:, None, None] * direction
+    values = f(moved.flatten(0, 1)).detach().reshape(len(steps), len(x), count)
+    changes, bends = (values.diff(k, 0).nan_to_num(0, 0, 0).abs().amax((0, 1)) for k in (1, 2))
+    # An entry that is all rounding does not change evenly, and must not be magnified.
+    is_hidden = (changes < _HIDDEN_ENTRY * changes.max()) & (bends < _HIDDEN_ENTRY * changes)
+    return [plain, torch.where(is_hidden, plain / changes, 0.0)] if is_hidden.any() else [plain]
 
 
 def has_wrong_slope(

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dolfinx_nn._core.evaluate.domain import searched_shards
 from dolfinx_nn._core.evaluate.outside import NAN, Outside
 from dolfinx_nn._core.evaluate.points import Points
 from dolfinx_nn._core.inputs import TensorLike
@@ -70,9 +71,8 @@ def distance(
         a, b = b, a
     _check_fields(a, b, list(arguments))
     f = _SquaredDifference(a, b, norm, arguments)
-    sources, eps = f.sources_and_eps()
-    if sources:
-        square = controlled_integral(f, sources, Smoothness(f.entries, a, f.ranks, eps), eps)
+    if f.sources:
+        square = controlled_integral(f, f.sources, Smoothness(f.entries, a, f.ranks, f.eps), f.eps)
     else:
         square = integral(f, f.meshes, f.ranks, f.degree)
     square = square + f.guard()
@@ -106,8 +106,10 @@ class _SquaredDifference:
     Attributes:
         models: ``a``, and ``b`` if that is a model.
         meshes: Those that supply points.
-        ranks: A mesh that is spread over ranks, if any is.
+        ranks: A mesh that is spread over ranks, if any is. A function may hold that shard.
         degree: Its own, if the models are polynomials.
+        sources: The tensors whose derivatives may notice a jump or a kink.
+        eps: The fields' precision.
     """
 
     def __init__(
@@ -127,6 +129,11 @@ class _SquaredDifference:
         if not self.ranks.agree("a distance", domains[0].checksum != domains[-1].checksum)[0]:
             self.meshes = domains[:1]
         self._uncovered = self._uncovered_share(self.models[1]) if self.meshes[1:] else 0.0
+        with searched_shards() as shards:
+            self.sources, self.eps = self._sources_and_eps()
+        if shards and not self.ranks.comm:
+            self.ranks = shards[0]
+        self._require_alike()
 
     def __call__(self, mesh: int, x: Tensor, weights: Tensor, steps: Steps = ()) -> Tensor:
         """``(*batch, n)``: the weighted squares at points that one of the meshes has supplied."""
@@ -150,8 +157,16 @@ class _SquaredDifference:
 
         return [torch.cat(list(map(columns, self._orders, ys)), 1) for ys in self._both_fields(x)]
 
-    def sources_and_eps(self) -> tuple[list[Tensor], float]:
-        """The tensors whose derivatives may notice a jump or a kink, and the fields' precision."""
+    def _require_alike(self) -> None:
+        """Beside a shard, the ranks share the work on all that is no shard."""
+        own = [len(self.sources), *(mesh.checksum for mesh in self.meshes if not mesh.comm)]
+        if np.ptp(self.ranks.allgather(np.array([own])), axis=0).any():
+            raise ValueError(
+                "Beside a shard, distance needs the same whole model on all ranks, and not a "
+                "local() copy. A function must read as many tensors on each."
+            )
+
+    def _sources_and_eps(self) -> tuple[list[Tensor], float]:
         region = self._regions[0]
         count = _TRIAL_POINTS if len(region) else 0
         x = torch.from_numpy(region.sample(count, False, np.random.default_rng(0)).x)

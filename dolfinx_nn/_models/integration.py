@@ -87,7 +87,7 @@ def integral(
     """
     sampler = _Sampler(f, meshes, ranks)
     most = sampler.count() + _MOST_ADDED_STRATA
-    may_use_gauss = len(meshes) == 1
+    may_use_gauss = len(meshes) == 1 and meshes[0] is ranks
     while (samples := sampler.refined(scales, most)) is not None:
         previous, previous_variance = sampler.totals(samples)
         # Halving can lose a thin feature that it has hit, so only new points can confirm a result.

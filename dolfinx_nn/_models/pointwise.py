@@ -6,13 +6,14 @@ import copy
 import math
 import types
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from dolfinx_nn._core.pytorch import is_eager, leaves_of, transform_depth, unwatched
-from dolfinx_nn._models.differences import directions_for, has_wrong_slope, irregular
+from dolfinx_nn._models.differences import directions_for, has_wrong_slope, weights_for
 from dolfinx_nn._models.point_derivatives import (
     SAMPLE_POINTS,
     pointwise_derivative,
@@ -171,19 +172,25 @@ class PointwiseFunction:
 
     def _require_slopes(self, which: Partial, numbers: Sequence[int], x: Tensor) -> None:
         """Compare autograd's derivatives in some operands with differences."""
-        weights = irregular(math.prod(self.shape(which)))
 
-        def weighted(rows: Tensor) -> Tensor:
-            return self(which, rows).reshape(len(rows), -1) @ weights
+        def entries(rows: Tensor) -> Tensor:
+            return self(which, rows).reshape(len(rows), -1)
 
-        y, gradient = value_and_gradient(weighted, x)
+        def weighted(weights: Tensor, rows: Tensor) -> Tensor:
+            return entries(rows) @ weights
+
+        def is_wrong(weights: Tensor, direction: Tensor) -> bool:
+            f = partial(weighted, weights)
+            y, gradient = value_and_gradient(f, x)
+            return has_wrong_slope(f, x, direction, y, (gradient * direction).sum(1))
+
         operands = self._operands(x)
         changes = [(k, change) for k in numbers for change in directions_for(operands[k])]
         for number, change in changes:
             before = sum(map(math.prod, self.operand_shapes[:number]))
             direction = nn.functional.pad(change, (before, self.size - before - change.shape[1]))
-            slopes = (gradient * direction).sum(1)
-            if has_wrong_slope(weighted, x, direction, y, slopes):
+            weightings = weights_for(entries, math.prod(self.shape(which)), x, direction)
+            if any(is_wrong(weights, direction) for weights in weightings):
                 raise ValueError(
                     f"Autograd's derivative of order {len(which.along) + 1} of {self.name} in "
                     f"operand {number} disagrees with differences. Does it use detach, no_grad, "
@@ -194,8 +201,9 @@ class PointwiseFunction:
     def _require_pointwise(self, batch: Tensor) -> None:
         """Refuse a function whose results at some of these points follow the others'.
 
-        The smaller and the larger half of the operands are each evaluated alone, so that a maximum
-        or a minimum is noticed too. One half is reversed, which shows a dependence on the order.
+        The smaller and the larger half of the operands are each evaluated alone, and so are the two
+        at each end. That shows a maximum, a minimum, or a branch for the whole batch. One half is
+        reversed, which shows a dependence on the order.
         """
         order = batch.abs().sum(1).argsort()
         middle = SAMPLE_POINTS // 2
@@ -208,7 +216,8 @@ class PointwiseFunction:
                 for a, b in zip(together, alone)
             )
 
-        if not (differ(order[: middle + 1].flip(0)) or differ(order[middle:])):
+        parts = order[: middle + 1].flip(0), order[middle:], order[:2], order[-2:]
+        if not any(map(differ, parts)):
             return
         if differ(torch.arange(SAMPLE_POINTS)):
             raise ValueError(f"{self.name} is random. Does it have dropout, and need its eval()?")

@@ -14,7 +14,7 @@ from mpi4py import MPI
 from torch import Tensor
 
 from dolfinx_nn._core.evaluate.basis import Basis, Entries
-from dolfinx_nn._core.evaluate.domain import Domain
+from dolfinx_nn._core.evaluate.domain import SEARCHED_SHARDS, Domain
 from dolfinx_nn._core.evaluate.outside import MEASURED, Outside, farthest, outside_error
 from dolfinx_nn._core.geometry.regions import CellPoints, facet_keys
 from dolfinx_nn._core.inputs import TensorLike, as_points
@@ -67,6 +67,8 @@ class ShardDomain(Domain):
 
     def locate(self, x: TensorLike, outside: Outside, device: torch.device) -> ShardPoints:
         """Find the rank and the cell of each point. Collective."""
+        if (searched := SEARCHED_SHARDS.get()) is not None:
+            searched.append(self)
         with raise_together(self.comm, "a search"):
             given = as_points(x, self.kind.gdim)
             if not is_plain(given):

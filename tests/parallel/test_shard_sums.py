@@ -58,6 +58,20 @@ def test_a_distance_s_derivative_at_a_kink():
         dnn.distance(shard, kink, "H1").backward()
 
 
+@pytest.mark.parametrize("gather", [True, False])
+def test_a_distance_to_a_function_that_calls_a_shard(gather):
+    # Of the four DOFs, the ranks have different numbers.
+    b = dnn.to_torch(parabola("triangle", 1), gather=False)
+    a = dnn.to_torch(parabola("triangle", 2), gather=gather)
+    found = dnn.distance(a, lambda x: b(x) + 1) ** 2
+    found.backward()
+    # The difference is 1 plus a hat of height 1/4, and the basis functions add up to 1.
+    assert found.item() == pytest.approx(1 + 1 / 4 + 1 / 48, rel=0.01)
+    for net, sign in ((a, -1), (b, 1)):
+        total = COMM.allreduce(net.coefficients.grad.sum().item())
+        assert total == pytest.approx(sign * 2 * (1 + 1 / 8), rel=0.01)
+
+
 def test_grids_and_pictures():
     u = parabola("tetrahedron", 2)
     shard, whole = dnn.to_torch(u, gather=False), dnn.to_torch(u)
@@ -85,3 +99,10 @@ def test_an_interface_has_its_tags_on_both_sides(gather):
         grid = model.to_pyvista(facets=model["wall"].find(5), cells=model["half"].find(1))
         found = grid["wall"].tolist() if grid.n_cells else []
         assert (found if gather else COMM.allreduce(found)) == [5] * 4
+
+
+@pytest.mark.skipif(COMM.size == 1, reason="It needs ranks that differ.")
+def test_a_local_copy_beside_a_shard_is_refused():
+    shard = dnn.to_torch(parabola("triangle", 4), gather=False)
+    with pytest.raises(ValueError, match="same whole model"):
+        dnn.distance(shard.local(), lambda x: shard(x))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
@@ -41,6 +42,19 @@ from dolfinx_nn._core.space import Floats, Ints, Mesh, node_space
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+
+SEARCHED_SHARDS: ContextVar[list[Domain] | None] = ContextVar("searched shards", default=None)
+
+
+@contextmanager
+def searched_shards() -> Iterator[list[Domain]]:
+    """A list of the shards' meshes that are searched within the block, as by a user's function."""
+    found: list[Domain] = []
+    token = SEARCHED_SHARDS.set(found)
+    try:
+        yield found
+    finally:
+        SEARCHED_SHARDS.reset(token)
 
 
 class Domain(IndexedMesh):
