@@ -6,6 +6,7 @@ import pytest
 import torch
 import ufl
 from dolfinx import fem, mesh
+from dolfinx.fem.petsc import LinearProblem
 from mpi4py import MPI
 from torch import nn
 
@@ -13,7 +14,7 @@ import dolfinx_nn as dnn
 from dolfinx_nn._fenics.adapt.meshes import Mesher
 from dolfinx_nn._fenics.adapt.plan import descendants
 from support import fields, meshes
-from support.adaptive import assert_honest, corner, diffusion, kellogg, true_error, walls
+from support.adaptive import DIRECT, assert_honest, corner, diffusion, kellogg, true_error, walls
 
 COMM = MPI.COMM_SELF
 
@@ -235,6 +236,42 @@ def test_a_material_that_changes_within_the_cells(place, good, norm):
     order = 2 if norm == "L2" else torch.inf
     miss = (result.network(x[:, None]) - exact).norm(order) / exact.norm(order)
     assert miss < 1e-3 and miss < 2 * result.error
+
+
+@pytest.mark.parametrize(
+    ("cell", "place", "norm", "tol"),
+    [
+        ("interval", 0.411, "L2", 1e-4),
+        ("interval", 0.896, "L2", 1e-3),
+        ("interval", 0.489, "H1", 1e-2),
+        ("triangle", 0.26, "L2", 5e-3),
+        ("triangle", 0.5, "H1", 1e-6),
+    ],
+)
+def test_a_source_that_steps_within_the_cells_or_on_a_facet(cell, place, norm, tol):
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree))
+        w, v, x = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.SpatialCoordinate(msh)[0]
+        dim = msh.topology.dim - 1
+        ends = mesh.locate_entities_boundary(msh, dim, lambda x: x[0] * (1 - x[0]) == 0)
+        return LinearProblem(
+            ufl.inner(ufl.grad(w), ufl.grad(v)) * ufl.dx,
+            ufl.conditional(x > fem.Constant(msh, place), 1.0, 0.0) * v * ufl.dx,
+            bcs=[fem.dirichletbc(0.0, fem.locate_dofs_topological(V, dim, ends), V)],
+            petsc_options_prefix="step_",
+            petsc_options=DIRECT,
+        ).solve()
+
+    result = dnn.adapt(solve, meshes.box(COMM, cell, 2), tol, norm=norm)
+    x = torch.rand(400_000, result.network.gdim, dtype=torch.float64)
+    beyond = (x[:, 0] - place).relu()
+    if norm == "L2":
+        found, exact = result.network(x), ((1 - place) ** 2 * x[:, 0] - beyond**2) / 2
+    else:
+        found, exact = result.network.grad(x)[:, 0], (1 - place) ** 2 / 2 - beyond
+    miss = (found - exact).norm() / exact.norm()
+    assert miss < tol and miss < 2 * result.error
+    assert place != 0.5 or dofs(result) < 200
 
 
 def test_two_singular_walls_that_meet():

@@ -3,12 +3,14 @@
 | Module | Job |
 |---|---|
 | ``api`` | Checks the arguments |
-| ``loop`` | Solves, estimates and refines in turn, and checks the result |
+| ``loop`` | Solves, estimates and refines in turn |
+| ``trials`` | Each solve, with its estimate |
+| ``check`` | The finer solve that measures the result's error |
 | ``result`` | What it returns or raises |
 | ``degrees`` | The degrees that it starts at and may change to |
 | ``norms`` | The sub-fields' norms, and the distance between two solutions |
 | ``indicators`` | Each cell's error, from the decay of its orthogonal expansion |
-| ``kinks`` | Layers for the check, at facets where the solution has a kink |
+| ``kinks`` | Layers for the check, at facets where data may jump |
 | ``targets`` | The vertices, edges and facets to grade towards |
 | ``strategy`` | What each bisection and each layer would gain, and what it would cost |
 | ``steps`` | Chooses among them |

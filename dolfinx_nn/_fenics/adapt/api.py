@@ -19,6 +19,7 @@ from dolfinx_nn._fenics.adapt.loop import Loop
 from dolfinx_nn._fenics.adapt.meshes import Mesher
 from dolfinx_nn._fenics.adapt.norms import Norm
 from dolfinx_nn._fenics.adapt.result import Adapted
+from dolfinx_nn._fenics.adapt.trials import Solves
 from dolfinx_nn._fenics.adapt.truth import Truth
 from dolfinx_nn._fenics.compat import cpp_object
 from dolfinx_nn._fenics.interpolate.api import Field
@@ -105,7 +106,8 @@ def _run(
     mesher = Mesher(msh, cell_tags, facet_tags)
     hidden = None if progress and comm.rank == 0 else True
     with tqdm(desc="adapt", unit=" solves", disable=hidden) as bar:
-        return Loop(checked_solve, mesher, float(tol), norm, max_dofs, bar, truth).run()
+        solves = Solves(checked_solve, mesher, norm, bar)
+        return Loop(solves, float(tol), max_dofs, truth).run()
 
 
 def approximate(

@@ -1,32 +1,23 @@
 """The adaptive loop: solve, estimate and refine, until a second, finer solve confirms the error.
 
-That last step is Demkowicz's comparison with a reference solution, of one degree more on a finer
-mesh. It is made only at the end, since it costs more than any other solve.
+That check is made only at the end, since it costs more than any other solve.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-from dolfinx import fem
-from tqdm import tqdm
 
-from dolfinx_nn._core.space import Floats, Ints
-from dolfinx_nn._fenics.adapt import degrees, kinks, norms
-from dolfinx_nn._fenics.adapt.indicators import TINY, Indicators, indicators
-from dolfinx_nn._fenics.adapt.meshes import Mesher
-from dolfinx_nn._fenics.adapt.norms import Norm, SubField
+from dolfinx_nn._fenics.adapt import degrees
+from dolfinx_nn._fenics.adapt.check import NODES, POLLUTED, Check, Reference
+from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
-from dolfinx_nn._fenics.adapt.result import Adapted, Step, ToleranceError
+from dolfinx_nn._fenics.adapt.result import Adapted, ToleranceError
 from dolfinx_nn._fenics.adapt.strategy import TRUSTED, Strategy
-from dolfinx_nn._fenics.adapt.truth import Truth, distance_from
-from dolfinx_nn._fenics.convert.api import to_torch
-from dolfinx_nn._fenics.refine.driver import Refinement
-from dolfinx_nn._models.network import Network
+from dolfinx_nn._fenics.adapt.trials import Solves, Trial
+from dolfinx_nn._fenics.adapt.truth import Truth
 
 AIM = 0.8
 """Refinement aims at this share of ``tol``, so that a small miss needs no further solve."""
@@ -36,14 +27,6 @@ NEAR_MISS = 1.5
 """That solve is still fine enough for a result whose error is smaller by this factor."""
 MARGIN = 1.1
 """An estimate must be so many times below ``tol`` for the check to be likely to pass."""
-CHECK_GAIN = 3
-"""The check's mesh and degree are to make its own error so many times smaller."""
-CHECK_NODES = 4000
-"""The check has about so many nodes spread evenly, to see what the coarse cells have missed."""
-ZERO_CHECK_NODES = 64_000
-"""The same if a sub-field is zero so far: all of it may lie in a peak between the nodes."""
-MOST_ZOOMS = 10
-"""So many further solves of a check may close in on a singular point within a cell."""
 SAVING = 0.85
 """Another degree, or fewer layers, must promise at most this share of the DOFs."""
 MOST_SAVINGS = 3
@@ -56,6 +39,10 @@ WASTED = 8
 """A restart costs solves, so bisection must have made so many times the coarse cells."""
 DOMINATES = 0.9
 """It also needs this share of the error at graded facets. Otherwise the other cells matter too."""
+MOST_CALIBRATION = 100
+"""After a miss, the estimates are scaled to fit it, unless that takes more than this factor."""
+STUCK = 0.6
+"""If the next check leaves this share of the error, the cells that matter were not refined."""
 PATIENCE = 3
 PROGRESS = 0.9
 """If so many checks in a row leave this share of the error, something else limits it."""
@@ -63,8 +50,6 @@ MOST_SOLVES = 200
 """Ten times what the hardest problems need. It ends the loop on a solution of infinite norm."""
 RETREAT = 1.1
 """A goal that ``max_dofs`` forbids is halved in digits and raised by this factor, so as to end."""
-MOST_REST = 2
-"""The check's own error counts for at most so many times its distance from the result."""
 USELESS = 0.3
 """A run that ends with a larger error has gone astray, even if it has only run out of DOFs."""
 TOO_LARGE = "More would exceed max_dofs={:,}."
@@ -74,64 +59,23 @@ STALLED = (
 )
 
 
-class _Trial(NamedTuple):
-    """A solve of one degree more than ``degree``, which tells the errors at ``degree``."""
-
-    plan: Plan
-    degree: int
-    network: Network
-    fields: list[SubField]
-    sizes: Floats
-    places: Ints
-    found: Indicators
-    strategy: Strategy
-    in_strips: float = 0.0
-
-    def dofs(self, plan: Plan, degree: int) -> float:
-        """Those of another solve. They are exact for Lagrange elements of one degree."""
-        ratio = plan.nodes(degree) / self.plan.nodes(self.degree + 1)
-        return ratio * self.network.coefficients.numel()
-
-    def lowest_degree(self, goal: float) -> int:
-        """The lowest that should have this error on the same mesh, or else its own."""
-        degree = self.degree
-        while degree > degrees.LOWEST and self.strategy.estimate_at(degree - 1) < goal:
-            degree -= 1
-        return degree
-
-
 class Loop:
     """One adaptive run. All its methods are collective."""
 
-    def __init__(
-        self,
-        solve: Callable[[Refinement, int], fem.Function],
-        mesher: Mesher,
-        tol: float,
-        norm: Norm | Sequence[Norm | None],
-        max_dofs: int,
-        bar: tqdm,
-        truth: Truth | None,
-    ) -> None:
-        self._user_solve = solve
-        self._mesher = mesher
-        self._comm = mesher.comm
+    def __init__(self, solves: Solves, tol: float, max_dofs: int, truth: Truth | None) -> None:
+        self._solves = solves
+        self._try = solves.trial
+        self._check = Check(solves, tol, truth)
         self._tol = tol
-        self._norm = norm
         self._max_dofs = max_dofs
-        self._bar = bar
-        self._truth = truth
-        self._tdim = mesher.coarse.base.width - 1
-        self._usual_degree = degrees.usual(tol, self._tdim)
+        self._usual_degree = degrees.usual(tol, solves.coarse.base.width - 1)
         # The coarse cells, with the layers that have been found at their facets.
-        self._start = mesher.coarse
+        self._start = solves.coarse
         # The strategy that gave the present plan, and the error that it aimed at.
         self._last_step: tuple[Strategy, float] | None = None
         # The ratio of a measured error to its estimate, once a check has failed.
         self._calibration = 1.0
         self._savings = 0
-        self._has_thin_cells = False
-        self._history: list[Step] = []
         self._checked: list[float] = []
         self._best: Adapted | None = None
 
@@ -142,12 +86,12 @@ class Loop:
         So a run that fails with such cells is followed by one without them.
         """
         outcome = self._attempt()
-        if isinstance(outcome, str) and self._has_thin_cells:
+        if isinstance(outcome, str) and self._solves.had_thin_cells:
             assert self._best is not None
             if outcome != TOO_LARGE.format(self._max_dofs) or self._best.error > USELESS:
-                base = self._mesher.coarse.base
+                base = self._solves.coarse.base
                 base = replace(base, limits=base.limits._replace(thin=False))
-                self._start = replace(self._mesher.coarse, base=base)
+                self._start = replace(self._solves.coarse, base=base)
                 self._last_step = None
                 self._calibration = 1.0
                 self._checked = []
@@ -160,21 +104,30 @@ class Loop:
         """A result within the tolerance, or why there is none."""
         trial = self._try(self._start, degrees.first(self._start, self._tol, self._max_dofs))
         obstacle = f"That took {MOST_SOLVES} solves. Has the solution a finite norm?"
-        while len(self._history) < MOST_SOLVES:
+        while len(self._solves.history) < MOST_SOLVES:
             if self._seems_accurate(trial):
                 if (smaller := self._smaller(trial)) is not None:
-                    trial = self._try(*smaller, trial)
+                    trial = self._tried_smaller(*smaller, trial)
                     continue
-                result, finer = self._check(trial)
+                result, reference = self._checked_result(trial)
                 if result.error <= self._tol:
-                    return self._shortened(self._trimmed(result, trial, finer), finer)
-                if (corrected := self._corrected(result, trial, finer)) is not None:
+                    return self._shortened(self._trimmed(result, trial, reference), reference)
+                if (corrected := self._corrected(result, trial, reference)) is not None:
                     return corrected
-                if self._has_stalled():
+                shrunk = self._at_suspects(result, trial, reference)
+                # A jump near a facet changes nothing until the cells are as small as the gap.
+                is_cheap = shrunk is not None and shrunk.nodes(trial.degree) < NODES
+                if self._has_stalled() and not is_cheap:
                     return STALLED
-                if finer.strategy.estimate > trial.strategy.estimate:
+                if shrunk is not None:
+                    self._last_step = None
+                    self._savings = MOST_SAVINGS
+                    self._calibration = 1.0
+                    trial = self._try(shrunk, trial.degree, trial)
+                    continue
+                if reference.trial.strategy.estimate > trial.strategy.estimate:
                     # The finer mesh has shown something new.
-                    trial = finer
+                    trial = reference.trial
                 if self._seems_accurate(trial):
                     self._calibration = result.error / max(trial.strategy.estimate, TINY)
             following = self._next(trial)
@@ -187,12 +140,12 @@ class Loop:
                 trial = self._try(self._start, degree)
             else:
                 trial = self._try(plan, degree, trial)
-        result, _ = self._check(trial)
+        result, _ = self._checked_result(trial)
         if result.error <= self._tol:
             return result
         return obstacle if result.error == min(self._checked) else STALLED
 
-    def _seems_accurate(self, trial: _Trial) -> bool:
+    def _seems_accurate(self, trial: Trial) -> bool:
         return self._calibration * trial.strategy.estimate * MARGIN <= self._tol
 
     def _within_limit(self, result: Adapted) -> Adapted:
@@ -200,36 +153,11 @@ class Loop:
             raise self._failure(f"That is more than max_dofs={self._max_dofs:,}.")
         return result
 
-    def _solve(self, refinement: Refinement, degree: int) -> tuple[fem.Function, Network]:
-        u = self._user_solve(refinement, degree)
-        return u, to_torch(u)
-
-    def _try(self, plan: Plan, degree: int, before: _Trial | None = None) -> _Trial:
-        self._has_thin_cells |= bool(plan.graded_cells[1].any())
-        refinement, places = self._mesher.build(plan)
-        u, net = self._solve(refinement, degree + 1)
-        fields = norms.sub_fields(u.function_space, self._norm)
-        sizes = norms.sizes(self._comm, net, fields)
-        found = indicators(self._comm, net, fields, sizes, places)
-        changes = None
-        if before is not None and plan.layers.any():
-            _, in_cells = norms.distances(self._comm, net, before.network, fields, sizes)
-            changes = (in_cells[np.argsort(places)] ** found.power).sum(axis=1)
-        strategy = Strategy(plan, degree, found, changes)
-        self._record(net, degree + 1, self._calibration * strategy.estimate_at(degree + 1), False)
-        return _Trial(plan, degree, net, fields, sizes, places, found, strategy)
-
-    def _record(self, net: Network, degree: int, error: float, is_checked: bool) -> None:
-        dofs = net.coefficients.numel()
-        self._history.append(Step(degree, net.space.mesh.ncells, dofs, error, is_checked))
-        self._bar.set_postfix_str(f"degree {degree}, {dofs:,} DOFs, error {error:.1e}", False)
-        self._bar.update()
-
     @property
     def _goal(self) -> float:
         return AIM * self._tol / self._calibration
 
-    def _next(self, trial: _Trial) -> tuple[Plan, int] | str:
+    def _next(self, trial: Trial) -> tuple[Plan, int] | str:
         """The next plan and degree, or why there is none."""
         strategy = trial.strategy
         degree = trial.degree
@@ -256,7 +184,7 @@ class Loop:
         self._last_step = strategy, max(goal, strategy.estimate / TRUSTED)
         return plan, degree
 
-    def _restarts(self, trial: _Trial, plan: Plan) -> bool:
+    def _restarts(self, trial: Trial, plan: Plan) -> bool:
         """Whether to go back to the coarse cells, with the layers that ``plan`` has at facets.
 
         Until a layer is resolved, as in convection, it can make the solution oscillate everywhere.
@@ -269,7 +197,7 @@ class Loop:
         dominates = trial.strategy.facet_estimate > DOMINATES * trial.strategy.estimate
         return bool(is_new.any()) and is_wasteful and dominates
 
-    def _smaller(self, trial: _Trial) -> tuple[Plan, int] | None:
+    def _smaller(self, trial: Trial) -> tuple[Plan, int] | None:
         """A plan and degree that should meet the tolerance with clearly fewer DOFs."""
         if self._savings == MOST_SAVINGS or not trial.sizes.any():
             return None
@@ -281,32 +209,40 @@ class Loop:
         self._last_step = None
         return plan, degree
 
-    def _final_goal(self, result: Adapted, trial: _Trial) -> float:
+    def _tried_smaller(self, plan: Plan, degree: int, trial: Trial) -> Trial:
+        """Its trial, or the old one if that seems far worse, as for an exact polynomial it does."""
+        smaller = self._try(plan, degree, trial)
+        if smaller.strategy.estimate <= TRUSTED * self._goal:
+            return smaller
+        self._savings = MOST_SAVINGS
+        return trial
+
+    def _final_goal(self, result: Adapted, trial: Trial) -> float:
         """The estimate that stands for an error just below ``tol``, by the trial's checked one."""
         return FINAL_AIM * self._tol * trial.strategy.estimate / max(result.error, TINY)
 
-    def _trimmed(self, result: Adapted, trial: _Trial, finer: _Trial) -> Adapted:
+    def _trimmed(self, result: Adapted, trial: Trial, reference: Reference) -> Adapted:
         """The result of a lower degree or of fewer layers, if that passes the same check."""
         goal = self._final_goal(result, trial)
         for degree in range(trial.lowest_degree(goal), trial.degree + 1):
             plan = trial.strategy.trimmed(degree, goal)
             if plan.nodes(degree) > SHORTER * trial.plan.nodes(trial.degree):
                 continue
-            if (trimmed := self._measure(plan, degree, finer)).error <= self._tol:
+            if (trimmed := self._check.again(plan, degree, reference)).error <= self._tol:
                 return trimmed
         return result
 
-    def _corrected(self, result: Adapted, trial: _Trial, finer: _Trial) -> Adapted | None:
+    def _corrected(self, result: Adapted, trial: Trial, reference: Reference) -> Adapted | None:
         """After a near miss, the result of one more step, if that passes the same check."""
         if result.error > NEAR_MISS * self._tol:
             return None
         plan = trial.strategy.refined(trial.degree, AIM * self._final_goal(result, trial))
         if plan.equals(trial.plan) or trial.dofs(plan, trial.degree) > self._max_dofs:
             return None
-        corrected = self._measure(plan, trial.degree, finer)
+        corrected = self._check.again(plan, trial.degree, reference)
         return corrected if corrected.error <= self._tol else None
 
-    def _shortened(self, result: Adapted, finer: _Trial) -> Adapted:
+    def _shortened(self, result: Adapted, reference: Reference) -> Adapted:
         """If the last step has gained far more than was predicted, the result of a shorter one."""
         if self._last_step is None:
             return result
@@ -318,13 +254,15 @@ class Loop:
             if not 0 < result.error < OVERSHOT * self._tol:
                 break
             aim = math.sqrt(enough * too_little)
-            plan = strategy.refined(finer.degree, aim)
-            dofs = finer.dofs(plan, finer.degree)
+            plan = strategy.refined(reference.trial.degree, aim)
+            dofs = reference.trial.dofs(plan, reference.trial.degree)
             if dofs > SHORTER * result.network.coefficients.numel():
                 enough = aim
             elif dofs <= too_few:
                 too_little = aim
-            elif (shorter := self._measure(plan, finer.degree, finer)).error <= self._tol:
+            elif (
+                shorter := self._check.again(plan, reference.trial.degree, reference)
+            ).error <= self._tol:
                 enough = aim
                 result = shorter
             else:
@@ -332,64 +270,25 @@ class Loop:
                 too_few = dofs
         return result
 
-    def _check(self, trial: _Trial) -> tuple[Adapted, _Trial]:
-        """Solve at the trial's degree, and measure the error against one more on a finer mesh."""
-        degree = trial.degree
-        plan = trial.strategy.finer(degree + 1, CHECK_GAIN)
-        nodes = CHECK_NODES if trial.sizes.all() else ZERO_CHECK_NODES
-        plan = plan.with_cells(nodes * math.factorial(self._tdim) / (degree + 1) ** self._tdim)
-        finer = trial if plan.equals(trial.plan) else self._try(plan, degree, trial)
-        for _ in range(MOST_ZOOMS):
-            zoomed = finer.strategy.zoomed(degree + 1, max(self._tol, trial.strategy.estimate))
-            if zoomed is None:
-                break
-            finer = self._try(zoomed, degree, finer)
-        finer = self._beside_kinks(finer)
-        result = self._measure(trial.plan, degree, finer)
+    def _checked_result(self, trial: Trial) -> tuple[Adapted, Reference]:
+        result, reference = self._check(trial)
         self._checked.append(result.error)
         if self._best is None or result.error < self._best.error:
             self._best = result
-        return result, finer
+        return result, reference
 
-    def _beside_kinks(self, finer: _Trial) -> _Trial:
-        """The check's solve, with layers at the facets where it has a kink if they change it."""
-
-        def strips_of(trial: _Trial) -> kinks.Strips:
-            return kinks.strip_errors(
-                self._comm, trial.network, trial.fields, trial.sizes, trial.plan, trial.places
-            )
-
-        strips = strips_of(finer)
-        plan = kinks.with_layers_at_kinks(finer.plan, finer.found, strips, self._tol)
-        if plan.equals(finer.plan):
-            return finer._replace(in_strips=kinks.hidden_error(plan, finer.found, strips))
-        layered = self._try(plan, finer.degree)
-        changes, _ = norms.distances(
-            self._comm, layered.network, finer.network, finer.fields, finer.sizes
-        )
-        explained = finer.strategy.tail_at(finer.degree + 1)
-        hidden = kinks.hidden_error(plan, layered.found, strips_of(layered))
-        if changes.max() > max(explained, kinks.HIDDEN_SHARE * self._tol):
-            finer = layered
-        return finer._replace(in_strips=hidden)
-
-    def _measure(self, plan: Plan, degree: int, finer: _Trial) -> Adapted:
-        """The solution on a plan, with its distance from a solve of a higher degree."""
-        refinement, _ = self._mesher.build(plan)
-        u, net = self._solve(refinement, degree)
-        distances, _ = norms.distances(self._comm, finer.network, net, finer.fields, finer.sizes)
-        largest = max(distances.max(), TINY)
-        # The finer solve's own error is partly the same as the result's, and partly orthogonal.
-        rest = min(finer.strategy.tail_at(finer.degree + 1), MOST_REST * largest)
-        errors = distances / largest * np.hypot(largest + finer.strategy.hidden, rest)
-        errors = np.maximum(errors, finer.in_strips)
-        if self._truth is not None:
-            direct = distance_from(self._comm, net, self._truth, finer.fields[0])
-            errors = np.maximum(errors, direct / (finer.sizes[0] or 1.0))
-        error = float(errors.max())
-        self._record(net, degree, error, True)
-        by_number = {field.number: own for field, own in zip(finer.fields, errors.tolist())}
-        return Adapted(u, net, error, by_number, self._history, *refinement[1:])
+    def _at_suspects(self, result: Adapted, trial: Trial, reference: Reference) -> Plan | None:
+        """After a miss that the indicators cannot explain, the plan shrunk where data may jump."""
+        estimate = max(trial.strategy.estimate, reference.trial.strategy.estimate)
+        is_stuck = result.error > STUCK * min(self._checked[:-1], default=math.inf)
+        factor = POLLUTED if is_stuck else MOST_CALIBRATION
+        if result.error <= factor * estimate:
+            return None
+        cells = trial.network.locate(reference.suspects).numpy()
+        plan = trial.plan.shrunk(trial.places[cells[cells >= 0]])
+        if plan.equals(trial.plan) or trial.dofs(plan, trial.degree) > self._max_dofs:
+            return None
+        return plan
 
     def _has_stalled(self) -> bool:
         before = self._checked[:-PATIENCE]

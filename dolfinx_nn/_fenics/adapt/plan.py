@@ -325,6 +325,16 @@ class Plan:
             # This leaves out the halves that no longer touch a graded point.
             plan = plan.bisected(times)
 
+    def shrunk(self, cells: Ints | Mask) -> Plan:
+        """The plan in which these graded cells have half their size, or on a line a quarter."""
+        tdim = self.base.width - 1
+        parents = self.graded[1].parents[cells]
+        # Towards a point, bisection first replaces the layers outside a cell.
+        outer = -np.log2(self.distances[cells]) * self.graded_cells[0][parents]
+        times = np.zeros(len(self.base.widths), int)
+        np.maximum.at(times, parents, max(tdim, 2) + np.rint(tdim * outer).astype(int))
+        return self.bisected(np.minimum(times, self.base.most_bisections))
+
     def bisected(self, times: Ints) -> Plan:
         """Halve each base cell so often, and its neighbours as often as conformity needs."""
         plan = self
