@@ -77,7 +77,7 @@ class Check:
         finer = self._finer(trial)
         solution = self._solves.solution(trial.plan, trial.degree)
         distances = self._solves.distances(finer, solution.network)
-        largest = max(distances.max(), self._solves.distances(finer, trial.network).max())
+        largest = max(float(distances.max()), self._change(finer, trial))
         self._is_polluted |= largest > max(POLLUTED * trial.strategy.estimate, self._negligible)
         is_poor = finer.strategy.tail_at(finer.degree + 1) > POOR * max(distances.max(), self._tol)
         finest = finer
@@ -99,6 +99,9 @@ class Check:
     @property
     def _negligible(self) -> float:
         return NEGLIGIBLE * self._tol
+
+    def _change(self, finer: Trial, coarser: Trial) -> float:
+        return float(self._solves.distances(finer, coarser.network).max())
 
     def _finer(self, trial: Trial) -> Trial:
         degree = trial.degree
@@ -123,8 +126,7 @@ class Check:
         if plan.equals(finer.plan):
             return finer, 0.0
         finest = self._solves.trial(plan, finer.degree)
-        change = self._solves.distances(finest, finer.network).max()
-        return finest, float(change)
+        return finest, self._change(finest, finer)
 
     def _beside_kinks(self, finer: Trial, by_quadrature: float) -> Reference:
         """The reference, with layers at the facets where it has a kink if they change it."""
@@ -134,7 +136,7 @@ class Check:
         if not plan.equals(finer.plan):
             layered = self._solves.trial(plan, finer.degree)
             strips = kinks.strips_of(self._solves.comm, layered)
-            change = self._solves.distances(layered, finer.network).max()
+            change = self._change(layered, finer)
             explained = finer.strategy.tail_at(finer.degree + 1)
             self._is_off_facets |= change > max(POLLUTED * explained, self._negligible)
             if change > max(explained, kinks.HIDDEN_SHARE * self._tol):
@@ -146,11 +148,11 @@ class Check:
 
     def _hidden(self, strips: kinks.Strips, power: int) -> float:
         """What the strips can hide. Steps are trusted while layers have found none misplaced."""
-        of_kinks = np.linalg.norm(strips.doubtful[~strips.is_step], power)
-        of_steps = np.linalg.norm(strips.doubtful[strips.is_step], power)
+        of_kinks = float(np.linalg.norm(strips.doubtful[~strips.is_step], power))
+        of_steps = float(np.linalg.norm(strips.doubtful[strips.is_step], power))
         if not self._is_off_facets:
             of_steps = min(of_steps, kinks.HIDDEN_SHARE * self._tol)
-        return float(max(of_kinks, of_steps))
+        return max(of_kinks, of_steps)
 
     def _suspects(self, finer: Trial, strips: kinks.Strips) -> Floats:
         hidden = strips.doubtful.max(axis=1)
