@@ -170,10 +170,10 @@ def with_layers_at_kinks(trial: Trial, strips: Strips, tol: float) -> Plan:
         by_facet = np.broadcast_to(errors, facets.shape).ravel()
         return np.bincount(facets.ravel(), by_facet, len(base.dimensions))
 
-    stands_out = summed((strips.in_cell / STANDS_OUT) ** found.power) > summed(
-        found.errors[:, None]
-    )
-    hidden = summed(strips.in_body**found.power)
+    explained = summed(found.errors[:, None])
+    stands_out = summed((strips.in_cell / STANDS_OUT) ** found.power) > explained
+    # Any solution's curvature jumps a little, and that bound is large even so.
+    hidden = summed(np.where(strips.is_step, strips.doubtful, strips.in_body) ** found.power)
     is_kink = (base.dimensions == base.width - 2) & stands_out
     is_kink &= ~plan.gradings["is_interface"]
     # Layers that end in the cells around a graded point would spoil those.
