@@ -33,7 +33,7 @@ MOST_REST = 2
 """The reference's own error counts for at most so many times its distance from the result."""
 POLLUTED = 3
 """An error of so many times the indicators' estimate does not come from the cells' own fit."""
-POOR = 0.6
+POOR = 0.5
 """A reference needs smaller cells if its own error exceeds this share of what it measures."""
 NEGLIGIBLE = 0.01
 """Errors below this share of ``tol`` need no explanation."""
