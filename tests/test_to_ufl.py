@@ -1,6 +1,7 @@
 """PyTorch functions inside forms, against the same laws in UFL, closed forms and differences."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -611,3 +612,58 @@ def test_a_branch_for_the_whole_batch_is_refused(u):
     law = dnn.to_ufl(lambda z: z * z if z.max() > 0.2 else z, u)
     with pytest.raises(ValueError, match="mixes points"):
         dnn.Functional(law * dx, [u])(lambda x: x[:, 0])
+
+
+def test_a_copy_that_shares_its_parameters_is_refused(u):
+    held = [tensor(0.5)]
+    k = dnn.to_ufl(lambda z: 1 + held[0] * z**2, u)
+    with pytest.raises(RuntimeError, match="still reads the original's"):
+        copy.deepcopy(conduction(u, k))()
+    with pytest.raises(RuntimeError, match="still reads the original's"):
+        copy.deepcopy(dnn.to_torch(k))([0.5, 0.5])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_an_energy_s_inner_solve_has_its_parameters_derivatives_or_raises(u, steps):
+    p = tensor(0.5)
+
+    def energy(z):
+        stiffness = 1 + p**2
+        y = (z / stiffness).detach()
+        for _ in range(steps):
+            y = y - (stiffness * y - z) / stiffness.detach()
+        return y * z / 2
+
+    v = ufl.TestFunction(u.function_space)
+    solve = dnn.Solver(ufl.derivative(dnn.to_ufl(energy, u) * dx, u, v) - v * dx, u, [])
+    with pytest.raises(ValueError, match="in its parameters") if steps < 3 else nullcontext():
+        # The solution is 1 + p^2.
+        slope = gradient(solve().mean(), p, create_graph=True)
+        assert abs(slope - 1) < 1e-10
+        assert abs(gradient(slope, p) - 2) < 1e-10
+
+
+def test_parameters_that_are_constant_related_or_in_a_custom_function_pass(u):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a):
+            ctx.save_for_backward(a)
+            return a * a
+
+        @staticmethod
+        def backward(ctx, g):
+            return 2 * ctx.saved_tensors[0] * g
+
+    p, fixed = tensor(0.5), tensor(2.0)
+    derived = p.exp()
+    law = dnn.to_ufl(lambda z: 0 * z + fixed.detach() * (Square.apply(p) + p + derived), u)
+    slope = gradient(dnn.Functional(law * dx, [])(), p, create_graph=True)
+    assert abs(slope - 2 * (2 + derived)) < 1e-12
+    assert abs(gradient(slope, p) - 2 * (2 + derived)) < 1e-12
+
+
+@pytest.mark.parametrize("measure", [ufl.dx, ufl.ds])
+def test_vertex_quadrature(u, measure):
+    lumped = measure(scheme="vertex", degree=1)
+    found = dnn.Functional(dnn.to_ufl(torch.exp, u) * lumped, [])()
+    assert abs(found - fem.assemble_scalar(fem.form(ufl.exp(u) * lumped))) < 1e-13

@@ -69,10 +69,13 @@ class Applied(Wrapper):
         sources = [terminals]
         for (function, which, _), operands in self._stages:
             x = _run(operands, sources)
+            function.require_own_tensors()
             y = function(which, x)
             # Points outside the mesh may have NaN.
             if is_eager(x) and x.isfinite().all():
                 function.check(which, x, x.requires_grad)
+                if y.requires_grad:
+                    function.check_parameters(which, x)
                 if fault := function.not_finite(which, x, y):
                     raise ValueError(fault)
             sources.append(y.reshape(len(y), -1))

@@ -77,6 +77,11 @@ def weights_for(
     return [plain, torch.where(is_hidden, plain / changes, 0.0)] if is_hidden.any() else [plain]
 
 
+def confirms(estimates: Tensor, slopes: Tensor) -> Tensor:
+    """Where differences agree with slopes."""
+    return (estimates - slopes).abs() <= _AGREEMENT * slopes.abs()
+
+
 def has_wrong_slope(
     f: Callable[[Tensor], Tensor], x: Tensor, direction: Tensor, y: Tensor, slopes: Tensor
 ) -> bool:
@@ -95,7 +100,7 @@ def has_wrong_slope(
         return (f(moved.flatten(0, 1)).reshape(len(steps), -1) - y[rows]) / steps[:, None]
 
     def confirm(estimates: Tensor, rows: Tensor) -> Tensor:
-        return ((estimates - slopes[rows]).abs() <= _AGREEMENT * slopes[rows].abs()).any(0)
+        return confirms(estimates, slopes[rows]).any(0)
 
     # Most laws are defined beyond their operands, but some not below zero. So go forward first.
     everywhere = torch.arange(len(x))

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from dolfinx_nn._core.pytorch import is_eager, leaves_of, transform_depth, unwatched
-from dolfinx_nn._models.differences import directions_for, has_wrong_slope, weights_for
+from dolfinx_nn._models.differences import directions_for, has_wrong_slope, irregular, weights_for
+from dolfinx_nn._models.parameter_slopes import has_wrong_derivative
 from dolfinx_nn._models.point_derivatives import (
     SAMPLE_POINTS,
     pointwise_derivative,
@@ -61,6 +62,8 @@ class PointwiseFunction:
         self.function = function
         # From a deep copy until its first call: all that was copied, by the original's id.
         self._copied: dict[int, object] = {}
+        # For the same time: the original's tensors that can be trained.
+        self._originals: list[Tensor] = []
         self.name = getattr(function, "__name__", type(function).__name__)
         self.operand_shapes = list(operand_shapes)
         self.size = sum(map(math.prod, operand_shapes))
@@ -78,19 +81,27 @@ class PointwiseFunction:
         result = memo[id(self)] = copy.copy(self)
         result.function = _copy_with_closure(self.function, memo)
         result._copied = memo
+        result._originals = [
+            t for t in self._leaves() if t.requires_grad or type(t) is nn.Parameter
+        ]
         return result
 
     def require_own_tensors(self) -> None:
         """Refuse a copy that still reads a parameter of its original, as through a helper."""
         if not self._copied:
             return
-        read = [tensor for own in self.tensors() for tensor in (own, *leaves_of(own))]
-        if any(self._copied.get(id(tensor), tensor) is not tensor for tensor in read):
+        originals = set(map(id, self._originals))
+        if any(id(t) in originals or self._copied.get(id(t), t) is not t for t in self._leaves()):
             raise RuntimeError(
-                f"This copy of {self.name} still reads the original's parameters, through a helper "
-                "or a container that deepcopy shares. Give to_ufl a module that holds them."
+                f"This copy of {self.name} still reads the original's parameters, through a global "
+                "name, a helper or a container. Give to_ufl a module that holds them."
             )
         self._copied = {}
+        self._originals = []
+
+    def _leaves(self) -> list[Tensor]:
+        """The tensors that the function reads, and those from which they were computed."""
+        return [tensor for own in self.tensors() for tensor in (own, *leaves_of(own))]
 
     def at_samples(self) -> Tensor:
         """All results at made-up operands, as one vector."""
@@ -149,6 +160,30 @@ class PointwiseFunction:
         numbers = range(len(self.operand_shapes))
         for number in numbers:
             self._require_slopes(which._replace(along=(*which.along, number)), numbers, batch)
+        self.check_parameters(which, batch, order=2)
+
+    @unwatched()
+    def check_parameters(self, which: Partial, x: Tensor, order: int = 1) -> None:
+        """The same for a derivative in the tensors that the function reads."""
+        if not len(x):
+            return
+        batch = self._some(x)
+        tensors = [t for t in self.tensors() if t.requires_grad and t.is_floating_point()]
+        weights = irregular(len(batch) * math.prod(self.shape(which))).to(x.device)
+
+        def weighted() -> Tensor:
+            return self(which, batch).flatten() @ weights
+
+        if (
+            tensors
+            and all(map(is_eager, tensors))
+            and has_wrong_derivative(weighted, tensors, order)
+        ):
+            raise ValueError(
+                f"Autograd's derivative of order {len(which.along) + order} of {self.name} in its "
+                "parameters disagrees with differences. Does it read one both with and without "
+                "detach or no_grad, or end an inner solve with too few differentiable steps?"
+            )
 
     def _some(self, x: Tensor) -> Tensor:
         """A few rows, without a graph: where each operand is extreme, and evenly spread ones."""

@@ -31,6 +31,17 @@ def test_the_ranks_agree_with_a_serial_run(n, gather):
     assert error(found, expected) < 1e-10
 
 
+@pytest.mark.skipif(COMM.size == 1, reason="On one rank, both rules are the same.")
+def test_a_law_s_parameters_refuse_mixed_gradient_rules():
+    u = fem.Function(fem.functionspace(mesh.create_unit_square(COMM, 4, 4), ("P", 1)))
+    p = laws.tensor(0.5)
+    k = dnn.to_ufl(lambda z: 1 + p * z**2, u)
+    v, dx = ufl.TestFunction(u.function_space), ufl.dx(degree=2)
+    solve = dnn.Solver((k * u - 1) * v * dx, u, [], gather=False)
+    with pytest.raises(ValueError, match="same gather"):
+        dnn.Functional(k * dx, [u])(solve()).backward()
+
+
 def test_a_fault_at_one_corner_raises_on_all_ranks():
     msh = mesh.create_unit_square(COMM, 4, 4)
     u = fem.Function(fem.functionspace(msh, ("P", 1)))

@@ -100,6 +100,9 @@ class Site:
         scheme = self._rule["quadrature_rule"]
         if scheme == "custom":
             points, weights = self._rule["quadrature_points"], self._rule["quadrature_weights"]
+        elif scheme == "vertex":
+            points = basix.geometry(cell)
+            weights = np.full(len(points), basix.cell.volume(cell) / len(points))
         else:
             kind = basix.quadrature.string_to_type(scheme)
             points, weights = basix.make_quadrature(cell, self._rule["quadrature_degree"], kind)
@@ -192,6 +195,8 @@ class Sites:
             for site, which in self.uses:
                 if site in operands:
                     record.function(site).check(which, operands[site], needs_gradient)
+                    if needs_gradient:
+                        record.function(site).check_parameters(which, operands[site])
 
     def check_second_derivatives(
         self, record: Record, operands: Mapping[Site, Tensor] | None = None

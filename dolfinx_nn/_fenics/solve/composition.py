@@ -12,7 +12,7 @@ first order.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -39,39 +39,37 @@ _EXACT_ORDER = 2
 
 _Checks = Callable[[int], Callable[[], None] | None]
 """From the order of a derivative to its check, if it has one."""
+_Reading = Callable[[], AbstractContextManager[object]]
+"""Gives a block in which a function reads views of its tensors."""
 
 
 def assembled(call: SolveCall, state: Sequence[Tensor]) -> Tensor:
     """The owned rows of any residual, or this rank's part of any functional."""
     equation = call.equation
+    if not equation.sites.uses:
+        return _stage(call, None, state)
     functions = dict.fromkeys(call.record.function(site) for site, _ in equation.sites.uses)
-    if not (functions and torch.is_grad_enabled()):
-        return _composed(call, state)
     finite = FiniteGradients(equation.comm, [function.name for function in functions])
-    read = []
+    state = list(map(finite.of_input, state))
+    read = [t for function in functions for t in function.tensors() if t.requires_grad]
     # Where ranks split the points, a branch may read a tensor on some of them only.
-    if equation.comm.size == 1 or isinstance(call.rule, WholeGradients):
-        read = [tensor for function in functions for tensor in function.tensors()]
-    with standing_in(read, list(map(finite.of_input, read))):
-        rows = _composed(call, list(map(finite.of_input, state)))
-    if rows.requires_grad:
-        finite.of_result(rows)
-    return rows
-
-
-def _composed(call: SolveCall, state: Sequence[Tensor]) -> Tensor:
-    equation = call.equation
-    state = list(state)
+    is_whole = equation.comm.size == 1 or isinstance(call.rule, WholeGradients)
+    reading = partial(standing_in, read, list(map(finite.of_input, read)) if is_whole else read)
     operands: dict[Site, Tensor] = {}
     # A solve checks its functions itself, also under transforms.
     checks = call.problem is None and is_eager()
     for number, (site, which) in enumerate(equation.sites.uses, equation.given + 2):
         if site not in operands:
             operands[site] = site.operands(_stage(call, site, state))
-        evaluate = partial(_in_pieces, call.record.function(site), which, checks)
+        evaluate = partial(_in_pieces, call.record.function(site), which, checks, reading)
         state[number] = site.dofs(_on_ranks(call, evaluate, operands[site]))
     rows = _stage(call, None, state)
-    if not (operands and checks and rows.requires_grad):
+    if not rows.requires_grad:
+        return rows
+    finite.of_result(rows)
+    if read:
+        rows = call.rule.from_replicated(rows)
+    if not checks:
         return rows
     check = partial(equation.sites.check_second_derivatives, call.record, operands)
     return rows + _Remainder.apply({2: check}.get, rows)
@@ -151,7 +149,9 @@ def _on_ranks(call: SolveCall, f: Callable[[Tensor], Tensor], x: Tensor) -> Tens
     return summation(comm).T(y)[first : first + len(x)] if whole else y[: len(x)]
 
 
-def _in_pieces(function: PointwiseFunction, which: Partial, checks: bool, x: Tensor) -> Tensor:
+def _in_pieces(
+    function: PointwiseFunction, which: Partial, checks: bool, reading: _Reading, x: Tensor
+) -> Tensor:
     """The function's finite values. For many points, the backward pass computes them again."""
     if not len(x):
         return x.new_zeros(0, *function.shape(which))
@@ -159,13 +159,15 @@ def _in_pieces(function: PointwiseFunction, which: Partial, checks: bool, x: Ten
     may_repeat = not function.uses_transforms and is_eager() and torch.is_grad_enabled()
     # The user's checkpoint would solve again for each derivative that is taken in here.
     differentiates = which.along or function.uses_transforms
-    with without_saved_tensor_hooks() if differentiates else nullcontext():
+    with reading(), without_saved_tensor_hooks() if differentiates else nullcontext():
         if may_repeat and len(pieces) > 1:
             y = torch.cat([_checkpointed(function, which, piece) for piece in pieces])
         else:
             y = torch.cat([function(which, piece) for piece in pieces])
     if checks:
         function.check(which, x, x.requires_grad)
+    if checks and y.requires_grad:
+        function.check_parameters(which, x)
     if fault := function.not_finite(which, x, y):
         raise ValueError(fault)
     return y

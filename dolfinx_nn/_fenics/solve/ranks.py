@@ -36,6 +36,10 @@ class WholeGradients:
         """A copy of a replicated tensor, for this rank's part of the work."""
         return replicated.clone() if self.comm.size == 1 else summation(self.comm).T(replicated)
 
+    def from_replicated(self, result: Tensor) -> Tensor:
+        """A result of functions that have read replicated tensors by themselves."""
+        return result
+
     def evaluating(self) -> AbstractContextManager[None]:
         """The block in which every rank calls its copy of a model at all points."""
         return same_points()
@@ -61,6 +65,10 @@ class GradientShares:
         """A copy, once the ranks' tensors have proved to be equal in every bit."""
         checked_copy = LinearMap(self.comm, partial(_copy_if_alike, self.comm, name), np.copy)
         return _under_rule(False, checked_copy)(replicated)
+
+    def from_replicated(self, result: Tensor) -> Tensor:
+        """A copy, whose backward pass relies on this rule."""
+        return _under_rule(False, LinearMap(self.comm, np.copy, np.copy))(result)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Each rank uses only its own points' values, so a shard's gradients simply add up."""
