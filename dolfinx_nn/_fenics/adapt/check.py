@@ -37,6 +37,8 @@ POOR = 0.5
 """A reference needs smaller cells if its own error exceeds this share of what it measures."""
 NEGLIGIBLE = 0.01
 """Errors below this share of ``tol`` need no explanation."""
+SETTLED = 0.03
+"""Twice the layers may change the reference by this share of ``tol``."""
 WORST = 30
 """The worst cells are those whose error is within this factor of the largest."""
 ROUNDINGS = 500
@@ -48,15 +50,17 @@ class Reference(NamedTuple):
 
     Attributes:
         trial: The solve.
-        by_quadrature: Its error from misplaced jumps, as measured by smaller cells there.
+        pollution: Its error from misplaced jumps and strong singularities, by further solves.
         in_strips: The error that jumps just beside its facets can hide.
         suspects: ``(n, gdim)``: the centres of its cells in which data may jump.
+        is_deeper: Whether it has needed far more layers than the indicators asked for.
     """
 
     trial: Trial
-    by_quadrature: float
+    pollution: float
     in_strips: float
     suspects: Floats
+    is_deeper: bool = False
 
 
 class Check:
@@ -74,18 +78,21 @@ class Check:
 
     def __call__(self, trial: Trial) -> tuple[Adapted, Reference]:
         """The solution of a trial's plan and degree, and a new reference that gives its error."""
-        finer = self._finer(trial)
+        first = self._finer(trial)
+        finer, by_singularities = self._deepened(first)
         solution = self._solves.solution(trial.plan, trial.degree)
         distances = self._solves.distances(finer, solution.network)
         largest = max(float(distances.max()), self._change(finer, trial))
-        self._is_polluted |= largest > max(POLLUTED * trial.strategy.estimate, self._negligible)
+        if finer is first:
+            self._is_polluted |= largest > max(POLLUTED * trial.strategy.estimate, self._negligible)
         is_poor = finer.strategy.tail_at(finer.degree + 1) > POOR * max(distances.max(), self._tol)
         finest = finer
         by_quadrature = 0.0
         may_pass = finer.strategy.estimate <= self._tol
         if (self._is_polluted or is_poor) and may_pass and self._truth is None:
             finest, by_quadrature = self._within_worst_cells(finer)
-        reference = self._beside_kinks(finest, by_quadrature)
+        reference = self._beside_kinks(finest, by_quadrature + by_singularities)
+        reference = reference._replace(is_deeper=finer is not first)
         if reference.trial is not finer:
             distances = self._solves.distances(reference.trial, solution.network)
         return self._measured(solution, distances, reference), reference
@@ -117,6 +124,32 @@ class Check:
             finer = self._solves.trial(zoomed, degree, finer)
         return finer
 
+    def _deepened(self, finer: Trial) -> tuple[Trial, float]:
+        """A solve with as many layers as still change it, and the last change at the corners.
+
+        The L2 norm needs the latter. With r^a, a corner's own cells have errors like ``h^(1 + a)``,
+        but the error that it causes in the body falls only like ``h^(2 a)``.
+        """
+        while (plan := finer.strategy.within_thin_layers(self._tol)) is not None:
+            deeper = self._solves.trial(plan, finer.degree, finer)
+            if deeper.strategy.shown_at_facets > finer.strategy.shown_at_facets:
+                finer = deeper
+                continue
+            explained = finer.strategy.tail_at(finer.degree + 1)
+            if self._change(deeper, finer) > max(explained, SETTLED * self._tol):
+                finer = deeper
+            break
+        if any(field.norm != "L2" for field in finer.fields):
+            return finer, 0.0
+        change = 0.0
+        while (plan := finer.strategy.within_corners()) is not None:
+            deeper = self._solves.trial(plan, finer.degree, finer)
+            change = self._change(deeper, finer)
+            if change < SETTLED * self._tol:
+                break
+            finer = deeper
+        return finer, change
+
     def _within_worst_cells(self, finer: Trial) -> tuple[Trial, float]:
         """A solve in which the worst cells are smaller, and the change that this makes.
 
@@ -128,7 +161,7 @@ class Check:
         finest = self._solves.trial(plan, finer.degree)
         return finest, self._change(finest, finer)
 
-    def _beside_kinks(self, finer: Trial, by_quadrature: float) -> Reference:
+    def _beside_kinks(self, finer: Trial, pollution: float) -> Reference:
         """The reference, with layers at the facets where it has a kink if they change it."""
         strips = kinks.strips_of(self._solves.comm, finer)
         suspects = self._suspects(finer, strips)
@@ -143,8 +176,8 @@ class Check:
                 finer = layered
                 suspects = np.vstack([suspects, self._suspects(finer, strips)])
             elif change > explained:
-                by_quadrature += change
-        return Reference(finer, by_quadrature, self._hidden(strips, finer.found.power), suspects)
+                pollution += change
+        return Reference(finer, pollution, self._hidden(strips, finer.found.power), suspects)
 
     def _hidden(self, strips: kinks.Strips, power: int) -> float:
         """What the strips can hide. Steps are trusted while layers have found none misplaced."""
@@ -169,7 +202,7 @@ class Check:
         net = solution.network
         largest = max(distances.max(), TINY)
         # The finer solve's own error is partly the same as the result's, and partly orthogonal.
-        same = finer.strategy.hidden + reference.by_quadrature
+        same = finer.strategy.hidden + reference.pollution
         rest = min(finer.strategy.tail_at(finer.degree + 1), MOST_REST * largest)
         errors = distances / largest * np.hypot(largest + same, rest)
         errors = np.maximum(errors, reference.in_strips)

@@ -114,16 +114,16 @@ class Loop:
                     return self._shortened(self._trimmed(result, trial, reference), reference)
                 if (corrected := self._corrected(result, trial, reference)) is not None:
                     return corrected
+                if reference.is_deeper and self._fits(reference.trial) and not self._has_stalled():
+                    trial = self._afresh(reference.trial)
+                    continue
                 shrunk = self._at_suspects(result, trial, reference)
                 # A jump near a facet changes nothing until the cells are as small as the gap.
                 is_cheap = shrunk is not None and shrunk.nodes(trial.degree) < NODES
                 if self._has_stalled() and not is_cheap:
                     return STALLED
                 if shrunk is not None:
-                    self._last_step = None
-                    self._savings = MOST_SAVINGS
-                    self._calibration = 1.0
-                    trial = self._try(shrunk, trial.degree, trial)
+                    trial = self._afresh(self._try(shrunk, trial.degree, trial))
                     continue
                 if reference.trial.strategy.estimate > trial.strategy.estimate:
                     # The finer mesh has shown something new.
@@ -144,6 +144,16 @@ class Loop:
         if result.error <= self._tol:
             return result
         return obstacle if result.error == min(self._checked) else STALLED
+
+    def _afresh(self, trial: Trial) -> Trial:
+        """Go on from a trial that the check has chosen, which the indicators must not undo."""
+        self._last_step = None
+        self._savings = MOST_SAVINGS
+        self._calibration = 1.0
+        return trial
+
+    def _fits(self, trial: Trial) -> bool:
+        return trial.dofs(trial.plan, trial.degree) <= self._max_dofs
 
     def _seems_accurate(self, trial: Trial) -> bool:
         return self._calibration * trial.strategy.estimate * MARGIN <= self._tol
@@ -200,6 +210,9 @@ class Loop:
     def _smaller(self, trial: Trial) -> tuple[Plan, int] | None:
         """A plan and degree that should meet the tolerance with clearly fewer DOFs."""
         if self._savings == MOST_SAVINGS or not trial.sizes.any():
+            return None
+        if trial.strategy.within_thin_layers(self._tol) is not None:
+            # A lower degree might no longer show that layer.
             return None
         degree = trial.lowest_degree(self._goal)
         plan = trial.strategy.trimmed(degree, self._goal)

@@ -6,11 +6,11 @@ module predicts the error after each of those steps, and ``steps.py`` chooses am
 
 import numpy as np
 
-from dolfinx_nn._core.space import Floats, Ints
+from dolfinx_nn._core.space import Floats, Ints, Mask
 from dolfinx_nn._fenics.adapt.indicators import SLOWEST_DECAY, TINY, Indicators
 from dolfinx_nn._fenics.adapt.plan import SIGMA, Plan
 from dolfinx_nn._fenics.adapt.steps import STEPS, Steps
-from dolfinx_nn._fenics.adapt.targets import SMOOTH_RATE, find_targets
+from dolfinx_nn._fenics.adapt.targets import SLOW, SMOOTH_RATE, find_targets
 
 FIRST_RATE = 0.4
 """By so much a layer is expected to lower the error, until that is seen. It holds for r^(2/3)."""
@@ -55,6 +55,10 @@ MOST_SUSPECTS = 3
 """For each dimension. More such cells are no single point, but a kink or an unresolved front."""
 ZOOM = 2
 """How often their size is halved from one solve to the next."""
+FEWEST_DEEPER = 3
+"""A check that looks deeper adds at least so many layers."""
+DEEPEST_SEARCH = 16
+"""It follows a growing error for so many layers, to about 1e-10 of a cell. Then rounding grows."""
 HALVINGS_AT_POINT = 4
 """Two layers' worth. Elsewhere a prediction holds for about one halving of a cell's size."""
 
@@ -78,6 +82,8 @@ class Strategy:
         self._targets = find_targets(plan, found)
         self._is_inner = self._targets.of_cell >= 0
         self._is_facet = plan.base.dimensions[self._targets.entities] == self._tdim - 1
+        following = self._by_target(self._errors(degree + 1))
+        self._decays = following / np.maximum(self._by_target(found.errors), TINY)
         self._records, self._factors = self._learn(changes)
         at_targets = self._factors * self._records["error"]
         inner = at_targets.sum()
@@ -110,6 +116,11 @@ class Strategy:
         """The part of the error that singularities cause outside their own cells."""
         factors = (self._records["factor"] - 1) ** self._found.power
         return float(factors @ self._records["error"]) ** (1 / self._found.power)
+
+    @property
+    def shown_at_facets(self) -> float:
+        """The sum of the errors of the innermost cells at facets, like ``found.errors``."""
+        return float(self._records["error"][self._is_facet].sum())
 
     def size(self, degree: int, goal: float) -> float:
         """Roughly the nodes that this degree should need for this error."""
@@ -170,6 +181,28 @@ class Strategy:
         zoomed = plan.bisected(np.minimum(halvings, plan.base.most_bisections))
         return None if zoomed.equals(plan) else zoomed
 
+    def within_thin_layers(self, tol: float) -> Plan | None:
+        """The plan with many more layers at the facets that converge slowly, if that may matter.
+
+        A layer of the solution may be thinner than the cells. In H1, its error grows like the root
+        of their thinness until they resolve it.
+        """
+        room = np.clip(DEEPEST_SEARCH - self._targets.layers, 0, self._room())
+        at_most = self._records["error"] ** (1 / self._found.power) * SIGMA ** (-room / 2)
+        is_open = self._is_facet & (self._decays > SLOW**self._found.power)
+        return self._deeper(is_open & (at_most > tol / TRUSTED), room)
+
+    def within_corners(self) -> Plan | None:
+        """The plan with many more layers at the singular corners in 2D, and at the edges in 3D."""
+        is_corner = self._plan.base.dimensions[self._targets.entities] == self._tdim - 2
+        return self._deeper(is_corner & (self._targets.layers > 0), self._room())
+
+    def _deeper(self, chosen: Mask, room: Ints) -> Plan | None:
+        """The plan with twice the layers at some targets, unless that changes nothing."""
+        layers = self._targets.layers
+        more = np.minimum(np.maximum(layers, FEWEST_DEEPER), room) * chosen
+        return self._with_layers(layers + more) if more.any() else None
+
     def trimmed(self, degree: int, goal: float) -> Plan:
         """The plan without the layers that this error does not need."""
         layers = self._targets.layers
@@ -213,9 +246,7 @@ class Strategy:
             low, high = np.array([unexplained, change]) ** (1 / power) / (old - new)[has_fallen]
             factors[has_fallen] = np.clip(factors[has_fallen], low, high)
         # A layer that is thinner than the cells shows more of its error the thinner they get.
-        following = self._by_target(self._errors(self._degree + 1))
-        decays = following / np.maximum(records["error"], TINY)
-        is_rough = decays > ROUGH**power
+        is_rough = self._decays > ROUGH**power
         factors[self._is_facet & is_rough & (is_new | (rates >= 1))] = HIDDEN
         records["factor"] = np.clip(factors, 1, MOST_FACTOR)
         return records, records["factor"] ** power
