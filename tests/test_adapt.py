@@ -274,6 +274,47 @@ def test_a_source_that_steps_within_the_cells_or_on_a_facet(cell, place, norm, t
     assert place != 0.5 or dofs(result) < 200
 
 
+def test_a_faint_layer_that_is_far_thinner_than_the_cells():
+    eps, height = 1e-7, 4e-5
+
+    def exact(x):
+        return x[:, 1] + height * torch.exp(-x[:, 0] / eps)
+
+    def solve(msh, degree):
+        """The layer solves -eps^2 Δw + w = 0."""
+        u = diffusion(msh, degree, lambda x: exact(x) - x[:, 1], kappa=eps**2, reaction=1.0)
+        u.x.array[:] += u.function_space.tabulate_dof_coordinates()[:, 1]
+        return u
+
+    net = dnn.adapt(solve, mesh.create_unit_square(COMM, 2, 2), 1e-2).network
+    depths = torch.logspace(-12, 0, 4000, dtype=torch.float64)
+    slopes = net.grad(torch.stack([depths, 0 * depths + 0.3], 1))[:, 0]
+    misses = slopes + height / eps * torch.exp(-depths / eps)
+    assert torch.trapezoid(misses**2, depths).sqrt() < 1e-2
+
+
+def test_the_l2_error_that_a_strong_singularity_causes_far_away():
+    contrast = 1000.0
+    power = 2 / np.pi * np.arctan(contrast**-0.5)
+
+    def exact(x):
+        angle = torch.atan2(x[:, 1].abs(), x[:, 0])
+        right = torch.sin(power * angle) / np.sin(power * np.pi / 2)
+        left = torch.cos(power * (np.pi - angle)) / np.cos(power * np.pi / 2)
+        return x.norm(dim=1) ** power * torch.where(x[:, 0] > 0, right, left)
+
+    def solve(msh, degree):
+        cells = np.arange(msh.topology.index_map(2).size_local)
+        kappa = np.where(mesh.compute_midpoints(msh, 2, cells)[:, 0] > 0, 1, contrast)
+        x, y, _ = mesh.compute_midpoints(msh, 1, walls(msh)).T
+        return diffusion(msh, degree, exact, walls(msh)[(y != 0) | (x > 0)], kappa)
+
+    result = dnn.adapt(
+        solve, mesh.create_rectangle(COMM, [(-1, 0), (1, 1)], (2, 1)), 1e-2, norm="L2"
+    )
+    assert_honest(result, 1e-2, true_error(result.function, exact, "L2"))
+
+
 def test_two_singular_walls_that_meet():
     def f(x):
         return torch.xlogy(x, x).sum(1)

@@ -7,7 +7,6 @@ the balance heuristic of Veach and Guibas.
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from functools import partial
 
@@ -299,9 +298,10 @@ class _SquaredDifference:
         share = float(missing / whole)
         if share > _MOST_UNCOVERED or far > 0:
             raise ValueError(
-                f"{math.ceil(100 * share)}% of the first model's body lies outside the second's "
-                "mesh. If both mesh one curved shape, give the second a tolerance. Otherwise pass "
-                'the smaller body first, or set the outside of the second to "nearest" or a number.'
+                f"About {100 * share:.3g}% of the first model's body lies outside the second's "
+                "mesh, in more than slivers. If both mesh one curved shape, give the second a "
+                "tolerance. Otherwise pass the smaller body first, or set the outside of the "
+                'second to "nearest" or a number.'
             )
         return share
 

@@ -45,6 +45,8 @@ _POINTS_PER_STRATUM = 4
 _FEWEST_STRATA = 1 << 13
 """On a coarse mesh, fewer could miss a narrow feature altogether."""
 _MOST_ADDED_STRATA = 1 << 22
+_MOST_VISITS = 1 << 25
+"""The added strata, summed over all rounds of halving. This ends a hopeless search in seconds."""
 _MOST_GAUSS_POINTS = 1 << 22
 """On a larger mesh, four random points in each cell are far cheaper, and accurate enough."""
 _SHORTEST = 1e-14
@@ -86,9 +88,8 @@ def integral(
         UnsettledError: If the estimates do not settle.
     """
     sampler = _Sampler(f, meshes, ranks)
-    most = sampler.count() + _MOST_ADDED_STRATA
     may_use_gauss = len(meshes) == 1 and meshes[0] is ranks
-    while (samples := sampler.refined(scales, most)) is not None:
+    while (samples := sampler.refined(scales)) is not None:
         previous, previous_variance = sampler.totals(samples)
         # Halving can lose a thin feature that it has hit, so only new points can confirm a result.
         value, variance = sampler.totals(sampler.draw())
@@ -103,7 +104,8 @@ def integral(
         sampler.halve_all()
     raise UnsettledError(
         "The integral does not settle to 1%. It may be infinite or almost so, as the H1 norm is "
-        "at a point load. Or it comes from a very thin layer, as between two close interfaces."
+        "at a point load. Or it comes from a very thin layer, as between two close interfaces. "
+        "Give one model a mesh with cells of that thickness."
     )
 
 
@@ -171,6 +173,8 @@ class _Sampler:
         self._generators = [np.random.default_rng([mesh.total_cells, rank]) for mesh in meshes]
         for _ in range(math.ceil(math.log2(_FEWEST_STRATA / self.count()))):
             self.halve_all()
+        self._first_count = self.count()
+        self._visits = 0
 
     def count(self) -> int:
         """The number of strata on all ranks."""
@@ -192,10 +196,15 @@ class _Sampler:
         return self._ranks.total(sums), self._ranks.total(variances)
 
     @torch.no_grad()
-    def refined(self, scales: Scales, most: int) -> list[_Sample] | None:
-        """Halve strata until a sample is accurate, and give that. None if ``most`` are too few."""
+    def refined(self, scales: Scales) -> list[_Sample] | None:
+        """Halve strata until a sample is accurate, and give that. None if that takes too many."""
         samples = self.draw()
-        while (count := self.count()) <= most:
+        while True:
+            count = self.count()
+            added = count - self._first_count
+            self._visits += added
+            if added > _MOST_ADDED_STRATA or self._visits > _MOST_VISITS:
+                return None
             value, variance = self.totals(samples)
             is_noisy = variance > _RESERVE * (_DEVIATION * scales(value)) ** 2
             largest_variance = torch.where(is_noisy, variance / count, math.inf)[..., None]
@@ -214,7 +223,6 @@ class _Sampler:
             if too_short or not any_marked:
                 return None if too_short else samples
             samples = [self._halve(k, marks[k], sample) for k, sample in enumerate(samples)]
-        return None
 
     def _with_neighbours(self, marks: list[Mask], samples: list[_Sample]) -> list[Mask]:
         """Also mark the larger strata beside these, whose points may have missed the same peak."""

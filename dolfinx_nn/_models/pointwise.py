@@ -255,7 +255,10 @@ class PointwiseFunction:
         if not any(map(differ, parts)):
             return
         if differ(torch.arange(SAMPLE_POINTS)):
-            raise ValueError(f"{self.name} is random. Does it have dropout, and need its eval()?")
+            raise ValueError(
+                f"{self.name} is random, or changes itself. Does it have dropout or spectral_norm, "
+                "and need its eval()?"
+            )
         raise ValueError(
             f"{self.name} mixes points: its result at one changes with the operands at others. "
             "Does a sum, a mean or a norm lack its dim, or does it normalise a batch?"
