@@ -114,17 +114,11 @@ class Loop:
                     return self._shortened(self._trimmed(result, trial, reference), reference)
                 if (corrected := self._corrected(result, trial, reference)) is not None:
                     return corrected
-                if reference.is_deeper and self._fits(reference.trial) and not self._has_stalled():
-                    trial = self._afresh(reference.trial)
+                if (chosen := self._chosen_by_check(result, trial, reference)) is not None:
+                    trial = chosen
                     continue
-                shrunk = self._at_suspects(result, trial, reference)
-                # A jump near a facet changes nothing until the cells are as small as the gap.
-                is_cheap = shrunk is not None and shrunk.nodes(trial.degree) < NODES
-                if self._has_stalled() and not is_cheap:
+                if self._has_stalled():
                     return STALLED
-                if shrunk is not None:
-                    trial = self._afresh(self._try(shrunk, trial.degree, trial))
-                    continue
                 if reference.trial.strategy.estimate > trial.strategy.estimate:
                     # The finer mesh has shown something new.
                     trial = reference.trial
@@ -145,15 +139,27 @@ class Loop:
             return result
         return obstacle if result.error == min(self._checked) else STALLED
 
-    def _afresh(self, trial: Trial) -> Trial:
-        """Go on from a trial that the check has chosen, which the indicators must not undo."""
+    def _chosen_by_check(self, result: Adapted, trial: Trial, reference: Reference) -> Trial | None:
+        """After a miss whose cause the indicators do not show, a trial that is refined at it."""
+        if reference.is_deeper and self._fits(reference.trial.plan, reference.trial):
+            if self._has_stalled():
+                return None
+            chosen = reference.trial
+        else:
+            plan = self._at_suspects(result, trial, reference)
+            # A jump near a facet changes nothing until the cells are as small as the gap.
+            if plan is None or (self._has_stalled() and plan.nodes(trial.degree) >= NODES):
+                return None
+            chosen = self._try(plan, trial.degree, trial)
         self._last_step = None
-        self._savings = MOST_SAVINGS
         self._calibration = 1.0
-        return trial
+        # The indicators would undo that refinement.
+        self._savings = MOST_SAVINGS
+        return chosen
 
-    def _fits(self, trial: Trial) -> bool:
-        return trial.dofs(trial.plan, trial.degree) <= self._max_dofs
+    def _fits(self, plan: Plan, trial: Trial) -> bool:
+        """Whether ``max_dofs`` allows a plan at a trial's degree."""
+        return trial.dofs(plan, trial.degree) <= self._max_dofs
 
     def _seems_accurate(self, trial: Trial) -> bool:
         return self._calibration * trial.strategy.estimate * MARGIN <= self._tol
@@ -250,7 +256,7 @@ class Loop:
         if result.error > NEAR_MISS * self._tol:
             return None
         plan = trial.strategy.refined(trial.degree, AIM * self._final_goal(result, trial))
-        if plan.equals(trial.plan) or trial.dofs(plan, trial.degree) > self._max_dofs:
+        if plan.equals(trial.plan) or not self._fits(plan, trial):
             return None
         corrected = self._check.again(plan, trial.degree, reference)
         return corrected if corrected.error <= self._tol else None
@@ -299,7 +305,7 @@ class Loop:
             return None
         cells = trial.network.locate(reference.suspects).numpy()
         plan = trial.plan.shrunk(trial.places[cells[cells >= 0]])
-        if plan.equals(trial.plan) or trial.dofs(plan, trial.degree) > self._max_dofs:
+        if plan.equals(trial.plan) or not self._fits(plan, trial):
             return None
         return plan
 
