@@ -315,6 +315,17 @@ def test_the_l2_error_that_a_strong_singularity_causes_far_away():
     assert_honest(result, 1e-2, true_error(result.function, exact, "L2"))
 
 
+def test_a_cusp_in_the_wall_s_values_just_beside_a_vertex():
+    def exact(x):
+        along = x[:, 0] - 0.253
+        return torch.hypot(along, x[:, 1]).sqrt() * torch.sin(torch.atan2(x[:, 1].abs(), along) / 2)
+
+    coarse = mesh.create_unit_square(COMM, 2, 2)
+    net = dnn.adapt(lambda *plan: diffusion(*plan, exact), coarse, 1e-2).network
+    true = dnn.distance(net, exact, "H1") / dnn.distance(net, lambda x: 0 * x[:, 0], "H1")
+    assert true < 1e-2
+
+
 def test_two_singular_walls_that_meet():
     def f(x):
         return torch.xlogy(x, x).sum(1)

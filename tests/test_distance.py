@@ -286,3 +286,14 @@ def test_all_of_a_small_inclusion_counts(centre):
         return 1.0 + 100 * (np.pi * (x - x.new_tensor(centre)).square().sum(1) < area)
 
     assert dnn.distance(zero, f).item() == pytest.approx((1 + 10200 * area) ** 0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.1)])
+def test_a_module_must_treat_each_point_on_its_own(layer):
+    a = dnn.to_torch(function(meshes.box(COMM, "triangle", 2), lambda x: x[0]))
+    mlp = torch.nn.Sequential(torch.nn.Linear(2, 8), layer, torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    with pytest.raises(ValueError, match="need its eval"):
+        dnn.distance(a, mlp)
+    x, weights = a.quadrature(12)
+    expected = (weights @ (a(x) - mlp.eval()(x.float())[:, 0]) ** 2).sqrt()
+    assert dnn.distance(a, mlp).item() == pytest.approx(expected.item(), rel=0.01)

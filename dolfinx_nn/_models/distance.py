@@ -41,6 +41,10 @@ _COVERAGE_POINTS = 4096
 _NEAREST = Outside("nearest")
 _TRIAL_POINTS = 64
 """A call at so many shows which tensors the fields read."""
+_MIXING = 1e-3
+"""A function mixes points if another batch changes a value by this share of their spread."""
+_SINGLE_ROUNDINGS = 1e-5
+"""Or of their size, by which a function in float32 may round otherwise in another batch."""
 
 
 def distance(
@@ -168,16 +172,34 @@ class _SquaredDifference:
     def _sources_and_eps(self) -> tuple[list[Tensor], float]:
         region = self._regions[0]
         count = _TRIAL_POINTS if len(region) else 0
-        x = torch.from_numpy(region.sample(count, False, np.random.default_rng(0)).x)
+        drawn = region.sample(count, False, np.random.default_rng(0))
+        x = torch.from_numpy(drawn.x).to(self._a.device)
         fields: list[list[Tensor]] = []
-        read = sources_of(lambda: fields.extend(self._both_fields(x.to(self._a.device))))
+        read = sources_of(lambda: fields.extend(self._both_fields(x)))
         if any(torch.func.debug_unwrap(ys[0]).shape != ys[0].shape for ys in fields):
             raise ValueError("vmap cannot batch a distance, since each needs its own points.")
+        if not isinstance(self._b, Model):
+            self._require_pointwise(x, *(untracked_array(ys[0].detach()) for ys in fields))
         linear = set(map(id, [*_linear_in(self._a), *_linear_in(self._b)]))
         sources = [tensor for tensor in read if id(tensor) not in linear]
         dtypes = [torch.result_type(y, 1.0) for y in [*sources, *(ys[0] for ys in fields)]]
         roundings = [torch.finfo(dtype).eps for dtype in dtypes]
         return sources, max(*roundings, *(model.eps for model in self.models))
+
+    @torch.no_grad()
+    def _require_pointwise(self, x: Tensor, ours: np.ndarray, theirs: np.ndarray) -> None:
+        """Refuse a function whose values change when it gets only some of the points."""
+        rows = x[:, 0].argsort()[: len(x) // 2]
+        again = untracked_array(self._other_values(x[rows], _NEAREST)[0].detach())
+        size = max(np.fmax.reduce(abs(y), axis=None, initial=0.0) for y in (ours, theirs))
+        spread = np.fmax.reduce(abs(theirs - theirs[:1]), axis=None, initial=0.0)
+        changes = abs(again - theirs[untracked_array(rows)])
+        is_mixing = (changes > _MIXING * spread + _SINGLE_ROUNDINGS * size).any()
+        if self.ranks.agree("a distance", bool(is_mixing))[0]:
+            raise ValueError(
+                "The function is random, or its value at a point depends on the other points. Does "
+                "it have dropout or a batch norm, and need its eval()?"
+            )
 
     def guard(self) -> Tensor | float:
         """Zero. Its derivative in a displacement raises if one mesh would slide over the other.

@@ -325,14 +325,14 @@ class Plan:
             # This leaves out the halves that no longer touch a graded point.
             plan = plan.bisected(times)
 
-    def shrunk(self, cells: Ints | Mask) -> Plan:
-        """The plan in which these graded cells have half their size, or on a line a quarter."""
+    def shrunk(self, cells: Ints | Mask, halvings: int = 1) -> Plan:
+        """The plan in which these graded cells' size is halved so often, and on a line twice."""
         tdim = self.base.width - 1
         parents = self.graded[1].parents[cells]
         # Towards a point, bisection first replaces the layers outside a cell.
         outer = -np.log2(self.distances[cells]) * self.graded_cells[0][parents]
         times = np.zeros(len(self.base.widths), int)
-        np.maximum.at(times, parents, max(tdim, 2) + np.rint(tdim * outer).astype(int))
+        np.maximum.at(times, parents, max(halvings * tdim, 2) + np.rint(tdim * outer).astype(int))
         return self.bisected(np.minimum(times, self.base.most_bisections))
 
     def bisected(self, times: Ints) -> Plan:

@@ -170,15 +170,16 @@ class Strategy:
         power = self._found.power
         parents = plan.graded[1].parents
         is_rough = self._found.decays > SUSPECT**power
-        is_candidate = is_rough & ~self._is_inner & ~plan.graded_cells[1][parents]
+        # A vertex that this solve has just elected may be only near the point.
+        is_new = (self._targets.layers == 0) & (plan.base.dimensions[self._targets.entities] == 0)
+        is_free = np.append(is_new, True)[self._targets.of_cell]
+        is_candidate = is_rough & is_free & ~plan.graded_cells[1][parents]
         errors = is_candidate * self._errors(degree) ** (1 / power)
         suspects = np.flatnonzero(errors > errors.max() / STANDS_OUT)
         hidden = HIDDEN_IN_CELL if power == 2 else HIDDEN_PEAK
         if hidden * errors.max() <= tol or len(suspects) > MOST_SUSPECTS * self._tdim:
             return None
-        halvings = np.zeros(len(plan.base.widths), int)
-        halvings[parents[suspects]] = ZOOM * self._tdim
-        zoomed = plan.bisected(np.minimum(halvings, plan.base.most_bisections))
+        zoomed = plan.shrunk(suspects, ZOOM)
         return None if zoomed.equals(plan) else zoomed
 
     def within_thin_layers(self, tol: float) -> Plan | None:
