@@ -73,8 +73,8 @@ class Check:
         # Quadrature errs at random. So once a check has seen that, later ones may agree by chance.
         # On a line, the further solve is so cheap that it is always made.
         self._is_polluted = solves.coarse.base.width == 2
-        # Whether layers have shown that data jump beside a facet.
-        self._is_off_facets = False
+        # Whether data may well jump beside a facet. On a line, ruling that out takes few cells.
+        self._is_off_facets = self._is_polluted
 
     def __call__(self, trial: Trial) -> tuple[Adapted, Reference]:
         """The solution of a trial's plan and degree, and a new reference that gives its error."""
