@@ -182,3 +182,13 @@ def test_onnx_and_pictures(case, tmp_path):
     assert distance(y.ravel()[:-1], exact(X)) < 1e-9 and np.isnan(y.ravel()[-1])
     case.model.plot(tmp_path / "m.png", **({"mu": [1.0]} if "mu" in case.model.arguments else {}))
     assert (tmp_path / "m.png").stat().st_size > 5000
+
+
+def test_parameters_may_be_unfrozen_between_a_call_and_its_backward_pass(case):
+    case.model.requires_grad_(False)
+    x = X.clone().requires_grad_()
+    total = case(x).sum()
+    case.model.requires_grad_(True)
+    (slopes,) = torch.autograd.grad(total, x, create_graph=True)
+    (curvatures,) = torch.autograd.grad(slopes[:, 1].sum(), x)
+    assert distance(curvatures[:, 0], 2 * X[:, 0]) < 1e-8

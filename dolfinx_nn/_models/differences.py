@@ -61,20 +61,19 @@ def directions_for(operand: Tensor) -> list[Tensor]:
     return [scale * pattern.flatten() for scale in scales]
 
 
-def weights_for(
-    f: Callable[[Tensor], Tensor], count: int, x: Tensor, direction: Tensor
-) -> list[Tensor]:
-    """Those of sums in which each of the ``count`` entries of ``f`` shows, whatever its unit."""
-    plain = irregular(count)
-    if count == 1:
-        return [plain]
+def weights_of_small_entries(
+    f: Callable[[Tensor], Tensor], plain: Tensor, x: Tensor, direction: Tensor
+) -> Tensor | None:
+    """Those of a sum that shows the entries of ``f`` which the plain weights hide, if any."""
+    if len(plain) == 1:
+        return None
     steps = _STEPS[0] * torch.arange(3, dtype=torch.float64)
     moved = x + steps[:, None, None] * direction
-    values = f(moved.flatten(0, 1)).detach().reshape(len(steps), len(x), count)
+    values = f(moved.flatten(0, 1)).detach().reshape(len(steps), len(x), len(plain))
     changes, bends = (values.diff(k, 0).nan_to_num(0, 0, 0).abs().amax((0, 1)) for k in (1, 2))
     # An entry that is all rounding does not change evenly, and must not be magnified.
     is_hidden = (changes < _HIDDEN_ENTRY * changes.max()) & (bends < _HIDDEN_ENTRY * changes)
-    return [plain, torch.where(is_hidden, plain / changes, 0.0)] if is_hidden.any() else [plain]
+    return torch.where(is_hidden, plain / changes, 0.0) if is_hidden.any() else None
 
 
 def confirms(estimates: Tensor, slopes: Tensor) -> Tensor:

@@ -6,14 +6,18 @@ import copy
 import math
 import types
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from dolfinx_nn._core.pytorch import is_eager, leaves_of, transform_depth, unwatched
-from dolfinx_nn._models.differences import directions_for, has_wrong_slope, irregular, weights_for
+from dolfinx_nn._models.differences import (
+    directions_for,
+    has_wrong_slope,
+    irregular,
+    weights_of_small_entries,
+)
 from dolfinx_nn._models.parameter_slopes import has_wrong_derivative
 from dolfinx_nn._models.point_derivatives import (
     SAMPLE_POINTS,
@@ -211,21 +215,24 @@ class PointwiseFunction:
         def entries(rows: Tensor) -> Tensor:
             return self(which, rows).reshape(len(rows), -1)
 
-        def weighted(weights: Tensor, rows: Tensor) -> Tensor:
-            return entries(rows) @ weights
+        def test_of_sum(weights: Tensor) -> Callable[[Tensor], bool]:
+            """Whether the slope of the entries' weighted sum is wrong along a direction."""
 
-        def is_wrong(weights: Tensor, direction: Tensor) -> bool:
-            f = partial(weighted, weights)
-            y, gradient = value_and_gradient(f, x)
-            return has_wrong_slope(f, x, direction, y, (gradient * direction).sum(1))
+            def weighted(rows: Tensor) -> Tensor:
+                return entries(rows) @ weights
 
+            y, gradient = value_and_gradient(weighted, x)
+            return lambda d: has_wrong_slope(weighted, x, d, y, (gradient * d).sum(1))
+
+        plain = irregular(math.prod(self.shape(which)))
+        is_wrong = test_of_sum(plain)
         operands = self._operands(x)
         changes = [(k, change) for k in numbers for change in directions_for(operands[k])]
         for number, change in changes:
             before = sum(map(math.prod, self.operand_shapes[:number]))
             direction = nn.functional.pad(change, (before, self.size - before - change.shape[1]))
-            weightings = weights_for(entries, math.prod(self.shape(which)), x, direction)
-            if any(is_wrong(weights, direction) for weights in weightings):
+            small = weights_of_small_entries(entries, plain, x, direction)
+            if is_wrong(direction) or (small is not None and test_of_sum(small)(direction)):
                 raise ValueError(
                     f"Autograd's derivative of order {len(which.along) + 1} of {self.name} in "
                     f"operand {number} disagrees with differences. Does it use detach, no_grad, "

@@ -70,11 +70,12 @@ class Check:
         self._solves = solves
         self._tol = tol
         self._truth = truth
+        is_line = solves.coarse.base.width == 2
         # Quadrature errs at random. So once a check has seen that, later ones may agree by chance.
         # On a line, the further solve is so cheap that it is always made.
-        self._is_polluted = solves.coarse.base.width == 2
+        self._is_polluted = is_line
         # Whether data may well jump beside a facet. On a line, ruling that out takes few cells.
-        self._is_off_facets = self._is_polluted
+        self._is_off_facets = is_line
 
     def __call__(self, trial: Trial) -> tuple[Adapted, Reference]:
         """The solution of a trial's plan and degree, and a new reference that gives its error."""
@@ -82,9 +83,9 @@ class Check:
         finer, by_singularities = self._deepened(first)
         solution = self._solves.solution(trial.plan, trial.degree)
         distances = self._solves.distances(finer, solution.network)
-        largest = max(float(distances.max()), self._change(finer, trial))
-        if finer is first:
-            self._is_polluted |= largest > max(POLLUTED * trial.strategy.estimate, self._negligible)
+        if finer is first and not self._is_polluted:
+            largest = max(float(distances.max()), self._change(finer, trial))
+            self._is_polluted = largest > max(POLLUTED * trial.strategy.estimate, self._negligible)
         is_poor = finer.strategy.tail_at(finer.degree + 1) > POOR * max(distances.max(), self._tol)
         finest = finer
         by_quadrature = 0.0
@@ -222,6 +223,5 @@ def _worst_cells(trial: Trial) -> Mask:
     errors = trial.found.errors * ~plan.graded_cells[1][plan.graded[1].parents]
     errors = errors ** (1 / trial.found.power)
     rounding = ROUNDINGS * trial.network.space.mesh.eps
-    return (trial.strategy.estimate_at(trial.degree + 1) > rounding) & (
-        errors > errors.max() / WORST
-    )
+    shows_errors = trial.strategy.estimate_at(trial.degree + 1) > rounding
+    return shows_errors & (errors > errors.max() / WORST)

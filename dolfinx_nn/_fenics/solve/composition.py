@@ -51,7 +51,9 @@ def assembled(call: SolveCall, state: Sequence[Tensor]) -> Tensor:
     functions = dict.fromkeys(call.record.function(site) for site, _ in equation.sites.uses)
     finite = FiniteGradients(equation.comm, [function.name for function in functions])
     state = list(map(finite.of_input, state))
-    read = [t for function in functions for t in function.tensors() if t.requires_grad]
+    read = []
+    if torch.is_grad_enabled():
+        read = [t for function in functions for t in function.tensors() if t.requires_grad]
     # Where ranks split the points, a branch may read a tensor on some of them only.
     is_whole = equation.comm.size == 1 or isinstance(call.rule, WholeGradients)
     reading = partial(standing_in, read, list(map(finite.of_input, read)) if is_whole else read)
