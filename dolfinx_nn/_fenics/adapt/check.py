@@ -14,7 +14,7 @@ import numpy as np
 
 from dolfinx_nn._core.space import Floats, Mask
 from dolfinx_nn._core.symbolic.tabulate import images
-from dolfinx_nn._fenics.adapt import kinks
+from dolfinx_nn._fenics.adapt import kinks, points
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.result import Adapted
@@ -27,8 +27,8 @@ NODES = 4000
 """It has about so many nodes spread evenly, to see what the coarse cells have missed."""
 ZERO_NODES = 64_000
 """The same if a sub-field is zero so far: all of it may lie in a peak between the nodes."""
-MOST_ZOOMS = 10
-"""So many further solves may close in on a singular point within a cell."""
+FEWER = 4
+"""The factor by which those nodes are thinned out on a line, if their rounding may matter."""
 MOST_REST = 2
 """The reference's own error counts for at most so many times its distance from the result."""
 POLLUTED = 3
@@ -41,8 +41,6 @@ SETTLED = 0.03
 """Twice the layers may change the reference by this share of ``tol``."""
 WORST = 30
 """The worst cells are those whose error is within this factor of the largest."""
-ROUNDINGS = 500
-"""An estimate of fewer roundings than this shows no worst cells."""
 
 
 class Reference(NamedTuple):
@@ -53,6 +51,7 @@ class Reference(NamedTuple):
         pollution: Its error from misplaced jumps and strong singularities, by further solves.
         in_strips: The error that jumps just beside its facets can hide.
         suspects: ``(n, gdim)``: the centres of its cells in which data may jump.
+        zoomed_at: Those of the cells that were shrunk to close in on single points.
         is_deeper: Whether it has needed far more layers than the indicators asked for.
     """
 
@@ -60,6 +59,7 @@ class Reference(NamedTuple):
     pollution: float
     in_strips: float
     suspects: Floats
+    zoomed_at: Floats
     is_deeper: bool = False
 
 
@@ -70,30 +70,36 @@ class Check:
         self._solves = solves
         self._tol = tol
         self._truth = truth
-        is_line = solves.coarse.base.width == 2
+        # A fit has no quadrature of its own.
+        self._is_fit = truth is not None
         # Quadrature errs at random. So once a check has seen that, later ones may agree by chance.
-        # On a line, the further solve is so cheap that it is always made.
-        self._is_polluted = is_line
-        # Whether data may well jump beside a facet. On a line, ruling that out takes few cells.
-        self._is_off_facets = is_line
+        self._is_polluted = False
+        # Whether data may well jump beside a facet.
+        self._is_off_facets = False
 
     def __call__(self, trial: Trial) -> tuple[Adapted, Reference]:
         """The solution of a trial's plan and degree, and a new reference that gives its error."""
-        first = self._finer(trial)
-        finer, by_singularities = self._deepened(first)
+        aim = max(self._tol, trial.strategy.estimate)
+        zoom = points.at_singularities(self._solves, self._finer(trial), aim)
+        finer, by_singularities = self._deepened(zoom.trial)
+        is_deeper = finer is not zoom.trial
         solution = self._solves.solution(trial.plan, trial.degree)
         distances = self._solves.distances(finer, solution.network)
-        if finer is first and not self._is_polluted:
-            largest = max(float(distances.max()), self._change(finer, trial))
-            self._is_polluted = largest > max(POLLUTED * trial.strategy.estimate, self._negligible)
-        is_poor = finer.strategy.tail_at(finer.degree + 1) > POOR * max(distances.max(), self._tol)
-        finest = finer
-        by_quadrature = 0.0
-        may_pass = finer.strategy.estimate <= self._tol
-        if (self._is_polluted or is_poor) and may_pass and self._truth is None:
-            finest, by_quadrature = self._within_worst_cells(finer)
-        reference = self._beside_kinks(finest, by_quadrature + by_singularities)
-        reference = reference._replace(is_deeper=finer is not first)
+        if self._is_fit:
+            reference = self._beside_kinks(finer, 0.0)
+        elif trial.plan.base.width == 2:
+            reference = self._on_line(finer)
+        else:
+            if not (is_deeper or self._is_polluted):
+                largest = max(float(distances.max()), self._solves.change(finer, trial))
+                explained = POLLUTED * trial.strategy.estimate
+                self._is_polluted = largest > max(explained, self._negligible)
+            reference = self._beside_kinks(*self._within_worst_cells(finer, distances))
+        reference = reference._replace(
+            pollution=reference.pollution + by_singularities,
+            zoomed_at=np.vstack([zoom.centres, reference.zoomed_at]),
+            is_deeper=is_deeper,
+        )
         if reference.trial is not finer:
             distances = self._solves.distances(reference.trial, solution.network)
         return self._measured(solution, distances, reference), reference
@@ -108,21 +114,25 @@ class Check:
     def _negligible(self) -> float:
         return NEGLIGIBLE * self._tol
 
-    def _change(self, finer: Trial, coarser: Trial) -> float:
-        return float(self._solves.distances(finer, coarser.network).max())
-
     def _finer(self, trial: Trial) -> Trial:
         degree = trial.degree
         tdim = trial.plan.base.width - 1
-        plan = trial.strategy.finer(degree + 1, GAIN)
+        graded = trial.strategy.finer(degree + 1, GAIN)
         nodes = NODES if trial.sizes.all() else ZERO_NODES
-        plan = plan.with_cells(nodes * math.factorial(tdim) / (degree + 1) ** tdim)
+        cells = nodes * math.factorial(tdim) / (degree + 1) ** tdim
+        plan = graded.with_cells(cells)
         finer = trial if plan.equals(trial.plan) else self._solves.trial(plan, degree, trial)
-        for _ in range(MOST_ZOOMS):
-            zoomed = finer.strategy.zoomed(degree + 1, max(self._tol, trial.strategy.estimate))
-            if zoomed is None:
+        # On a line, the rounding of so many cells adds up. Fewer see all that is smooth in these.
+        while tdim == 1 and cells * kinks.rounding(finer, 1 / cells) > self._tol:
+            cells /= FEWER
+            plan = graded.with_cells(cells)
+            is_plain = ~finer.plan.graded_cells[0][finer.plan.graded[1].parents]
+            if cells < FEWER or (points.holds_jump(finer) & is_plain).any():
                 break
-            finer = self._solves.trial(zoomed, degree, finer)
+            fewer = self._solves.trial(plan, degree, trial)
+            if fewer.strategy.estimate > max(FEWER * finer.strategy.estimate, self._negligible):
+                break
+            finer = fewer
         return finer
 
     def _deepened(self, finer: Trial) -> tuple[Trial, float]:
@@ -137,7 +147,7 @@ class Check:
                 finer = deeper
                 continue
             explained = finer.strategy.tail_at(finer.degree + 1)
-            if self._change(deeper, finer) > max(explained, SETTLED * self._tol):
+            if self._solves.change(deeper, finer) > max(explained, SETTLED * self._tol):
                 finer = deeper
             break
         if any(field.norm != "L2" for field in finer.fields):
@@ -145,40 +155,56 @@ class Check:
         change = 0.0
         while (plan := finer.strategy.within_corners()) is not None:
             deeper = self._solves.trial(plan, finer.degree, finer)
-            change = self._change(deeper, finer)
+            change = self._solves.change(deeper, finer)
             if change < SETTLED * self._tol:
                 break
             finer = deeper
         return finer, change
 
-    def _within_worst_cells(self, finer: Trial) -> tuple[Trial, float]:
-        """A solve in which the worst cells are smaller, and the change that this makes.
+    def _on_line(self, finer: Trial) -> Reference:
+        layered = self._beside_kinks(finer, 0.0)
+        finest, centres, pollution = points.at_jumps(self._solves, layered.trial, self._tol)
+        strips = self._strips(finest)
+        hidden = self._hidden(strips, finest.found.power)
+        return Reference(finest, layered.pollution + pollution, hidden, layered.suspects, centres)
+
+    def _within_worst_cells(self, finer: Trial, distances: Floats) -> tuple[Trial, float]:
+        """If needed, a solve in which the worst cells are smaller, and the change that this makes.
 
         Quadrature's error is of first order in their size, so as much is left as has changed.
         """
+        is_poor = finer.strategy.tail_at(finer.degree + 1) > POOR * max(distances.max(), self._tol)
+        may_pass = finer.strategy.estimate <= self._tol
+        if not ((self._is_polluted or is_poor) and may_pass):
+            return finer, 0.0
         plan = finer.plan.shrunk(_worst_cells(finer))
         if plan.equals(finer.plan):
             return finer, 0.0
         finest = self._solves.trial(plan, finer.degree)
-        return finest, self._change(finest, finer)
+        return finest, self._solves.change(finest, finer)
 
     def _beside_kinks(self, finer: Trial, pollution: float) -> Reference:
         """The reference, with layers at the facets where it has a kink if they change it."""
-        strips = kinks.strips_of(self._solves.comm, finer)
+        strips = self._strips(finer)
         suspects = self._suspects(finer, strips)
         plan = kinks.with_layers_at_kinks(finer, strips, self._tol)
         if not plan.equals(finer.plan):
             layered = self._solves.trial(plan, finer.degree)
-            strips = kinks.strips_of(self._solves.comm, layered)
-            change = self._change(layered, finer)
-            explained = finer.strategy.tail_at(finer.degree + 1)
+            strips = self._strips(layered)
+            change = self._solves.change(layered, finer)
+            rounding = kinks.rounding_of_new_layers(layered, finer.plan)
+            explained = max(finer.strategy.tail_at(finer.degree + 1), rounding)
             self._is_off_facets |= change > max(POLLUTED * explained, self._negligible)
             if change > max(explained, kinks.HIDDEN_SHARE * self._tol):
                 finer = layered
                 suspects = np.vstack([suspects, self._suspects(finer, strips)])
             elif change > explained:
                 pollution += change
-        return Reference(finer, pollution, self._hidden(strips, finer.found.power), suspects)
+        hidden = self._hidden(strips, finer.found.power)
+        return Reference(finer, pollution, hidden, suspects, zoomed_at=suspects[:0])
+
+    def _strips(self, trial: Trial) -> kinks.Strips:
+        return kinks.strips_of(self._solves.comm, trial, self._is_fit)
 
     def _hidden(self, strips: kinks.Strips, power: int) -> float:
         """What the strips can hide. Steps are trusted while layers have found none misplaced."""
@@ -191,8 +217,7 @@ class Check:
     def _suspects(self, finer: Trial, strips: kinks.Strips) -> Floats:
         hidden = strips.doubtful.max(axis=1)
         is_suspect = _worst_cells(finer) | (hidden > max(hidden.max() / WORST, self._negligible))
-        # A fit has no quadrature of its own.
-        is_suspect &= self._truth is None
+        is_suspect &= not self._is_fit
         mesh = finer.network.space.mesh
         width = finer.plan.base.width
         centres = images(mesh, np.full((1, width - 1), 1 / width)).reshape(-1, mesh.gdim)
@@ -222,6 +247,4 @@ def _worst_cells(trial: Trial) -> Mask:
     plan = trial.plan
     errors = trial.found.errors * ~plan.graded_cells[1][plan.graded[1].parents]
     errors = errors ** (1 / trial.found.power)
-    rounding = ROUNDINGS * trial.network.space.mesh.eps
-    shows_errors = trial.strategy.estimate_at(trial.degree + 1) > rounding
-    return shows_errors & (errors > errors.max() / WORST)
+    return ~trial.found.is_rounding & (errors > errors.max() / WORST)

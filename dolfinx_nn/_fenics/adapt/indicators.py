@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from dolfinx_nn._core.reference.cells import CELLS
 from dolfinx_nn._core.reference.quadrature import gauss_rule
-from dolfinx_nn._core.space import Floats, Ints
-from dolfinx_nn._fenics.adapt.norms import CellRule, SubField, for_each_cell
+from dolfinx_nn._core.space import Floats, Ints, Mask
+from dolfinx_nn._fenics.adapt.norms import CellRule, SubField, for_each_cell, length
 from dolfinx_nn._fenics.adapt.simplex import edge_ends, orthonormal
 from dolfinx_nn._models.network import Network
 
@@ -25,12 +25,16 @@ CONTINUITY = 1.35
 """The usual ratio of the error to that part, as continuous fields cannot fit each cell alone."""
 SLOWEST_DECAY = 0.9
 """A cell that has not begun to converge, or has a singularity, counts as decaying this fast."""
+SMOOTH_DECAY = 0.2
+"""The decay that a cell is given if it shows only rounding, so that it passes for no singularity."""
 TOP = 3
 """How many of the highest degrees show the decay, and where in the cell the error is."""
 LEAST_SHARE = 0.05
 """The highest degree's square counts as at least this share of what the decay predicts."""
 MAX_POWER = 8
 """The maximum over the cells is taken as the sum of this power of their errors."""
+ROUNDINGS = 30
+"""Each value of a solution may be off by so many roundings."""
 TINY = float(np.finfo(float).tiny)
 
 
@@ -43,6 +47,7 @@ class Indicators(NamedTuple):
         lower: ``(cells, k)``: what they would be with 1, 2, ... degrees fewer.
         centres: ``(cells, tdim + 1)``: the barycentric centre of mass of the highest degrees.
         slopes: ``(cells, edges)``: the share of each edge in their squared derivatives along edges.
+        is_rounding: ``(cells,)``: whether rounding explains the error. Then it counts as smooth.
         power: 2, or more for the maximum norm.
     """
 
@@ -51,6 +56,7 @@ class Indicators(NamedTuple):
     lower: Floats
     centres: Floats
     slopes: Floats
+    is_rounding: Mask
     power: int
 
     def with_degrees(self, more: int) -> Floats:
@@ -68,14 +74,20 @@ def indicators(
     highest = max(field.degree - field.order for field in fields)
 
     def expand(rule: CellRule) -> NDArray:
-        samples = {order: rule.own(order) for order in {field.order for field in fields}}
-        rows = np.zeros((len(rule.weights), len(fields), shape_size + highest + 1))
+        """For each cell and sub-field: its spectrum, and in the last column its rounding."""
+        samples = {order: rule.own(order) for order in {0, *(field.order for field in fields)}}
+        thickness = np.linalg.svd(rule.jacobians[:, 0], compute_uv=False)[:, -1]
+        rows = np.zeros((len(rule.weights), len(fields), shape_size + highest + 2))
         for k, (field, size) in enumerate(zip(fields, sizes)):
-            y = field.select(samples[field.order]) / (size or 1.0)
+            scale = np.full(len(rows), 1 / (size or 1.0))
             if field.norm != "max":
-                y = y * np.sqrt(rule.weights.sum(axis=1))[:, None, None]
+                scale *= np.sqrt(rule.weights.sum(axis=1))
+            y = field.select(samples[field.order]) * scale[:, None, None]
             own = _spectrum(cell, 2 * highest, field.degree - field.order, y)
             rows[:, k, : own.shape[1]] = own
+            noise = ROUNDINGS * net.space.mesh.eps * length(field.select(samples[0]), 2).max(axis=1)
+            # By Markov's inequality, a derivative magnifies it by the square of the degree.
+            rows[:, k, -1] = scale * noise * (field.degree**2 / thickness) ** field.order
         return rows
 
     rows = for_each_cell(comm, net, gauss_rule(cell, 2 * highest), expand)[np.argsort(places)]
@@ -85,7 +97,7 @@ def indicators(
     shapes = np.zeros((len(rows), shape_size))
     for k, field in enumerate(fields):
         # The highest degree comes first.
-        squares = rows[:, k, shape_size:][:, field.degree - field.order :: -1] * CONTINUITY**2
+        squares = rows[:, k, shape_size:-1][:, field.degree - field.order :: -1] * CONTINUITY**2
         top, decay = _top_and_decay(squares)
         errors += top ** (power / 2)
         following += (top * decay) ** (power / 2)
@@ -94,7 +106,9 @@ def indicators(
         shapes += top[:, None] ** (power / 2) * rows[:, k, :shape_size]
     weights = np.maximum(errors, TINY)
     centres, slopes = np.split(shapes / weights[:, None], [width], axis=1)
-    return Indicators(errors, following / weights, lower, centres, slopes, power)
+    is_rounding = errors <= (rows[:, :, -1] ** power).sum(axis=1)
+    decays = np.where(is_rounding, SMOOTH_DECAY**power, following / weights)
+    return Indicators(errors, decays, lower, centres, slopes, is_rounding, power)
 
 
 def _top_and_decay(squares: Floats) -> tuple[Floats, Floats]:

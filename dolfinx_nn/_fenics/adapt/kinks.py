@@ -26,6 +26,11 @@ HIDDEN_SHARE = 0.25
 """All strips together may hide this share of ``tol``."""
 MOST_LAYERS = 6
 """They narrow a strip to about a millionth of the body. Thinner cells would harm the solver."""
+SOLVER_ROUNDINGS = 1000
+"""Cells of thickness h and degree p in a body of size L can spoil a solve by so many roundings
+times ``p³ L / h``, if its materials differ by about as much."""
+FAINTEST = 1e-5
+"""Even for a smaller ``tol``, the layers may be so thin that they can spoil it by this much."""
 PURE_STEP = 10
 """A kink bends the cells beside it too. A source's step outweighs the kink by so many times."""
 SOURCE_STRIP = 4
@@ -63,8 +68,8 @@ class _Sides(NamedTuple):
     curvatures: NDArray
 
 
-def strips_of(comm: MPI.Comm, trial: Trial) -> Strips:
-    """What the strips of a solve can hide. Collective."""
+def strips_of(comm: MPI.Comm, trial: Trial, is_fit: bool = False) -> Strips:
+    """What the strips of a solve can hide. In a fit, they change only their cells. Collective."""
     plan = trial.plan
     sides = _sides(comm, trial)
     facets = Base(*plan.graded, plan.base.limits).entities[:, _facet_columns(plan.base.width)]
@@ -83,16 +88,17 @@ def strips_of(comm: MPI.Comm, trial: Trial) -> Strips:
     in_cell = in_body = np.zeros(facets.shape)
     is_step = np.zeros(facets.shape, bool)
     for field, size in zip(trial.fields, trial.sizes):
-        kinks, steps, rounding = (
+        kinks, steps, step_noise = (
             is_interior * length(jumps[:, :, field.entries], axis=2) / (size or 1.0)
             for jumps in (slope_jumps, curvature_jumps, curvature_noise)
         )
         # A Gauss rule's first point lies about so far from the facet.
         widths = sides.heights / (field.degree + 1) ** 2
         # By Markov's inequality, a second derivative magnifies noise by the degree's fourth power.
-        loads = SOURCE_STRIP * widths * (steps - field.degree**4 * rounding)
-        loads[loads < PURE_STEP * kinks] = 0
+        loads = SOURCE_STRIP * widths * (steps - field.degree**4 * step_noise)
+        loads[is_fit | (loads < PURE_STEP * kinks)] = 0
         near, far = _effects(field.norm, kinks, loads, widths, sides)
+        far = near if is_fit else far
         is_step = np.where(far > in_body, loads > 0, is_step)
         in_cell = np.maximum(in_cell, near)
         in_body = np.maximum(in_body, far)
@@ -184,7 +190,9 @@ def with_layers_at_kinks(trial: Trial, strips: Strips, tol: float) -> Plan:
     excess = (np.maximum(is_kink * hidden, TINY) / allowed) ** (1 / found.power)
     # The error in H1 goes like the root of the strip's width.
     more = np.ceil(np.log(excess) / -np.log(np.sqrt(SIGMA)))
-    more = np.minimum(more, base.most_layers - plan.layers)
+    spoilt = rounding(trial, _thickness(base)) / max(tol, FAINTEST)
+    most_layers = np.minimum(base.most_layers, np.floor(np.log(spoilt) / np.log(SIGMA)))
+    more = np.minimum(more, most_layers - plan.layers)
     for most in range(MOST_LAYERS, 0, -1):
         gradings = plan.gradings.copy()
         gradings["depth"] += more.clip(0, most)
@@ -192,6 +200,24 @@ def with_layers_at_kinks(trial: Trial, strips: Strips, tol: float) -> Plan:
         if layered.equals(plan) or len(layered.graded[1].nodes) <= MOST_GROWTH * len(cells.nodes):
             return layered
     return plan
+
+
+def rounding(trial: Trial, thickness: Floats | float) -> Floats | float:
+    """The error that cells of this thickness, as a share of the body, may cause in such a solve."""
+    return SOLVER_ROUNDINGS * trial.network.space.mesh.eps * (trial.degree + 1) ** 3 / thickness
+
+
+def rounding_of_new_layers(layered: Trial, before: Plan) -> float:
+    """The same for the thinnest layer that a solve has more than a plan of the same base cells."""
+    plan = layered.plan
+    thickness = _thickness(plan.base) * SIGMA**plan.layers
+    return float(rounding(layered, thickness[plan.layers > before.layers].min()))
+
+
+def _thickness(base: Base) -> Floats:
+    """That of the thinnest cell at each entity, as a share of the body."""
+    body = np.linalg.norm(np.ptp(base.x, axis=0))
+    return base.reduce(np.minimum, base.widths[:, -1:], np.inf) / body
 
 
 def _base_entities(plan: Plan) -> Ints:

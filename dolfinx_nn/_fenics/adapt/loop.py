@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dolfinx_nn._fenics.adapt import degrees
+from dolfinx_nn._fenics.adapt import degrees, points
 from dolfinx_nn._fenics.adapt.check import NODES, POLLUTED, Check, Reference
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
@@ -113,6 +113,9 @@ class Loop:
                 if result.error <= self._tol:
                     return self._shortened(self._trimmed(result, trial, reference), reference)
                 if (corrected := self._corrected(result, trial, reference)) is not None:
+                    return corrected
+                zoomed = points.separating(trial.plan, reference.zoomed_at)
+                if (corrected := self._passing(zoomed, trial, reference)) is not None:
                     return corrected
                 if (chosen := self._chosen_by_check(result, trial, reference)) is not None:
                     trial = chosen
@@ -256,10 +259,14 @@ class Loop:
         if result.error > NEAR_MISS * self._tol:
             return None
         plan = trial.strategy.refined(trial.degree, AIM * self._final_goal(result, trial))
+        return self._passing(plan, trial, reference)
+
+    def _passing(self, plan: Plan, trial: Trial, reference: Reference) -> Adapted | None:
+        """The result of another plan at a trial's degree, if it fits and meets the tolerance."""
         if plan.equals(trial.plan) or not self._fits(plan, trial):
             return None
-        corrected = self._check.again(plan, trial.degree, reference)
-        return corrected if corrected.error <= self._tol else None
+        result = self._check.again(plan, trial.degree, reference)
+        return result if result.error <= self._tol else None
 
     def _shortened(self, result: Adapted, reference: Reference) -> Adapted:
         """If the last step has gained far more than was predicted, the result of a shorter one."""

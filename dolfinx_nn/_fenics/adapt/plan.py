@@ -288,6 +288,17 @@ class Plan:
         return np.where(distances > 0, distances, np.clip(widths[:, -1], np.finfo(float).tiny, 1))
 
     @cached_property
+    def centres(self) -> Floats:
+        """Those of the graded cells, placed as if the coarse cells were straight."""
+        x, cells = self.graded
+        return x[cells.nodes].mean(axis=1)
+
+    @cached_property
+    def diameters(self) -> Floats:
+        """The longest edge of each graded cell."""
+        return Base(*self.graded, self.base.limits).edge_lengths.max(axis=1)
+
+    @cached_property
     def _holders(self) -> Holders:
         return self.base.holders(self.is_target, self.layers)
 

@@ -47,14 +47,14 @@ SUSPECT = 0.3
 """A cell whose degrees decay more slowly than this may hold a singular point."""
 HIDDEN_IN_CELL = 20
 """Such a point can cause so many times the error that its cell shows."""
-HIDDEN_PEAK = 1000
+HIDDEN_PEAK = 300
 """The same in the maximum norm, as a cell shows only the mean of a narrow peak."""
 STANDS_OUT = 5
 """The suspects are those cells whose error is within this factor of the largest among them."""
 MOST_SUSPECTS = 3
 """For each dimension. More such cells are no single point, but a kink or an unresolved front."""
-ZOOM = 2
-"""How often their size is halved from one solve to the next."""
+MOST_AT_PEAK = 10
+"""The same in the maximum norm, where their neighbours are suspects too."""
 FEWEST_DEEPER = 3
 """A check that looks deeper adds at least so many layers."""
 DEEPEST_SEARCH = 16
@@ -164,23 +164,27 @@ class Strategy:
         more = np.minimum(more * matters, self._room())
         return _bisected(self._with_layers(self._targets.layers + more), halvings)
 
-    def zoomed(self, degree: int, tol: float) -> Plan | None:
-        """The plan with smaller cells where one may hide a singular point, if there is any."""
+    def hiding_points(self, degree: int, tol: float) -> Mask:
+        """The few graded cells in which a singular point may hide this error, or none."""
         plan = self._plan
         power = self._found.power
-        parents = plan.graded[1].parents
-        is_rough = self._found.decays > SUSPECT**power
         # A vertex that this solve has just elected may be only near the point.
         is_new = (self._targets.layers == 0) & (plan.base.dimensions[self._targets.entities] == 0)
         is_free = np.append(is_new, True)[self._targets.of_cell]
-        is_candidate = is_rough & is_free & ~plan.graded_cells[1][parents]
+        is_candidate = is_free & ~plan.graded_cells[1][plan.graded[1].parents]
         errors = is_candidate * self._errors(degree) ** (1 / power)
-        suspects = np.flatnonzero(errors > errors.max() / STANDS_OUT)
-        hidden = HIDDEN_IN_CELL if power == 2 else HIDDEN_PEAK
-        if hidden * errors.max() <= tol or len(suspects) > MOST_SUSPECTS * self._tdim:
-            return None
-        zoomed = plan.shrunk(suspects, ZOOM)
-        return None if zoomed.equals(plan) else zoomed
+        if power == 2:
+            scores = errors * (self._found.decays > SUSPECT**power)
+            hidden = HIDDEN_IN_CELL
+            most = MOST_SUSPECTS
+        else:
+            # The values' decay does not show a cusp. But their error falls slower than the size.
+            scores = errors * ~self._found.is_rounding / plan.diameters
+            hidden = HIDDEN_PEAK
+            most = MOST_AT_PEAK
+        suspects = scores > scores.max() / STANDS_OUT
+        may_matter = hidden * errors[suspects].max(initial=0) > tol
+        return suspects & may_matter & (suspects.sum() <= most * self._tdim)
 
     def within_thin_layers(self, tol: float) -> Plan | None:
         """The plan with many more layers at the facets that converge slowly, if that may matter.

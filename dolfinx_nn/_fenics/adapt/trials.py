@@ -109,6 +109,10 @@ class Solves:
         """The relative distance of each sub-field of a network from a trial on a finer mesh."""
         return norms.distances(self.comm, trial.network, net, trial.fields, trial.sizes)[0]
 
+    def change(self, finer: Trial, coarser: Trial) -> float:
+        """The largest of those between two trials."""
+        return float(self.distances(finer, coarser.network).max())
+
     def record(self, solution: Solution, error: float, is_checked: bool) -> None:
         """Add a step to the history and to the progress bar."""
         net = solution.network
