@@ -8,16 +8,18 @@ Quadrature misplaces such a jump, which changes the solution in the whole body.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from dolfinx_nn._core.space import Floats, Mask
 from dolfinx_nn._core.symbolic.tabulate import images
-from dolfinx_nn._fenics.adapt import kinks, points
+from dolfinx_nn._fenics.adapt import kinks, points, rounding
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.result import Adapted
+from dolfinx_nn._fenics.adapt.strategy import Strategy
 from dolfinx_nn._fenics.adapt.trials import Solution, Solves, Trial
 from dolfinx_nn._fenics.adapt.truth import Truth, distance_from
 
@@ -81,7 +83,12 @@ class Check:
         """The solution of a trial's plan and degree, and a new reference that gives its error."""
         aim = max(self._tol, trial.strategy.estimate)
         zoom = points.at_singularities(self._solves, self._finer(trial), aim)
-        finer, by_singularities = self._deepened(zoom.trial)
+        finer, by_layers = self._deepened(zoom.trial, Strategy.within_thin_layers)
+        if all(field.norm == "L2" for field in finer.fields):
+            finer, by_corners = self._deepened(finer, Strategy.within_corners)
+            by_layers += by_corners
+        if not self._is_fit:
+            by_layers += rounding.at_free_facets(self._solves, finer)
         is_deeper = finer is not zoom.trial
         solution = self._solves.solution(trial.plan, trial.degree)
         distances = self._solves.distances(finer, solution.network)
@@ -96,7 +103,7 @@ class Check:
                 self._is_polluted = largest > max(explained, self._negligible)
             reference = self._beside_kinks(*self._within_worst_cells(finer, distances))
         reference = reference._replace(
-            pollution=reference.pollution + by_singularities,
+            pollution=reference.pollution + by_layers,
             zoomed_at=np.vstack([zoom.centres, reference.zoomed_at]),
             is_deeper=is_deeper,
         )
@@ -123,7 +130,7 @@ class Check:
         plan = graded.with_cells(cells)
         finer = trial if plan.equals(trial.plan) else self._solves.trial(plan, degree, trial)
         # On a line, the rounding of so many cells adds up. Fewer see all that is smooth in these.
-        while tdim == 1 and cells * kinks.rounding(finer, 1 / cells) > self._tol:
+        while tdim == 1 and cells * rounding.at_most(finer, 1 / cells) > self._tol:
             cells /= FEWER
             plan = graded.with_cells(cells)
             is_plain = ~finer.plan.graded_cells[0][finer.plan.graded[1].parents]
@@ -135,29 +142,18 @@ class Check:
             finer = fewer
         return finer
 
-    def _deepened(self, finer: Trial) -> tuple[Trial, float]:
-        """A solve with as many layers as still change it, and the last change at the corners.
-
-        The L2 norm needs the latter. With r^a, a corner's own cells have errors like ``h^(1 + a)``,
-        but the error that it causes in the body falls only like ``h^(2 a)``.
-        """
-        while (plan := finer.strategy.within_thin_layers(self._tol)) is not None:
-            deeper = self._solves.trial(plan, finer.degree, finer)
-            if deeper.strategy.shown_at_facets > finer.strategy.shown_at_facets:
-                finer = deeper
-                continue
-            explained = finer.strategy.tail_at(finer.degree + 1)
-            if self._solves.change(deeper, finer) > max(explained, SETTLED * self._tol):
-                finer = deeper
-            break
-        if any(field.norm != "L2" for field in finer.fields):
-            return finer, 0.0
+    def _deepened(
+        self, finer: Trial, deepen: Callable[[Strategy], Plan | None]
+    ) -> tuple[Trial, float]:
+        """A solve with as many layers as still change it, and the last change if they ran out."""
         change = 0.0
-        while (plan := finer.strategy.within_corners()) is not None:
+        while (plan := deepen(finer.strategy)) is not None:
             deeper = self._solves.trial(plan, finer.degree, finer)
             change = self._solves.change(deeper, finer)
-            if change < SETTLED * self._tol:
-                break
+            grows = deeper.strategy.shown_at_facets > finer.strategy.shown_at_facets
+            explained = finer.strategy.tail_at(finer.degree + 1)
+            if not grows and change < max(explained, SETTLED * self._tol):
+                return finer, 0.0
             finer = deeper
         return finer, change
 
@@ -192,8 +188,8 @@ class Check:
             layered = self._solves.trial(plan, finer.degree)
             strips = self._strips(layered)
             change = self._solves.change(layered, finer)
-            rounding = kinks.rounding_of_new_layers(layered, finer.plan)
-            explained = max(finer.strategy.tail_at(finer.degree + 1), rounding)
+            noise = rounding.of_new_layers(layered, finer.plan)
+            explained = max(finer.strategy.tail_at(finer.degree + 1), noise)
             self._is_off_facets |= change > max(POLLUTED * explained, self._negligible)
             if change > max(explained, kinks.HIDDEN_SHARE * self._tol):
                 finer = layered

@@ -26,7 +26,7 @@ CONTINUITY = 1.35
 SLOWEST_DECAY = 0.9
 """A cell that has not begun to converge, or has a singularity, counts as decaying this fast."""
 SMOOTH_DECAY = 0.2
-"""The decay that a cell is given if it shows only rounding, so that it passes for no singularity."""
+"""The decay of a cell that shows only rounding, so that it does not pass for a singularity."""
 TOP = 3
 """How many of the highest degrees show the decay, and where in the cell the error is."""
 LEAST_SHARE = 0.05

@@ -14,10 +14,11 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from dolfinx_nn._core.space import Floats, Ints, Mask
+from dolfinx_nn._fenics.adapt import rounding
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.norms import CellRule, Norm, for_each_cell, length
 from dolfinx_nn._fenics.adapt.plan import SIGMA, Base, Plan, descendants, parent_columns
-from dolfinx_nn._fenics.adapt.simplex import dimensions, members
+from dolfinx_nn._fenics.adapt.simplex import dimensions, facet_centres, facet_columns, members
 from dolfinx_nn._fenics.adapt.trials import Trial
 
 STANDS_OUT = 5
@@ -26,9 +27,6 @@ HIDDEN_SHARE = 0.25
 """All strips together may hide this share of ``tol``."""
 MOST_LAYERS = 6
 """They narrow a strip to about a millionth of the body. Thinner cells would harm the solver."""
-SOLVER_ROUNDINGS = 1000
-"""Cells of thickness h and degree p in a body of size L can spoil a solve by so many roundings
-times ``p³ L / h``, if its materials differ by about as much."""
 FAINTEST = 1e-5
 """Even for a smaller ``tol``, the layers may be so thin that they can spoil it by this much."""
 PURE_STEP = 10
@@ -72,7 +70,7 @@ def strips_of(comm: MPI.Comm, trial: Trial, is_fit: bool = False) -> Strips:
     """What the strips of a solve can hide. In a fit, they change only their cells. Collective."""
     plan = trial.plan
     sides = _sides(comm, trial)
-    facets = Base(*plan.graded, plan.base.limits).entities[:, _facet_columns(plan.base.width)]
+    facets = Base(*plan.graded, plan.base.limits).entities[:, facet_columns(plan.base.width)]
     is_interior = np.bincount(facets.ravel())[facets] == 2
 
     def of_both_cells(own: NDArray) -> NDArray:
@@ -110,7 +108,6 @@ def _sides(comm: MPI.Comm, trial: Trial) -> _Sides:
     width = trial.plan.base.width
     tdim = width - 1
     barycentric_gradients = np.vstack([-np.ones(tdim), np.eye(tdim)])
-    facet_centres = (1 - np.eye(width)[:, 1:]) / tdim
     weights = np.full(width, 1 / math.factorial(tdim))
 
     def measure(rule: CellRule) -> NDArray:
@@ -124,7 +121,9 @@ def _sides(comm: MPI.Comm, trial: Trial) -> _Sides:
         columns = rule.weights[:, :, None], heights[:, :, None], rule.own(0)[..., 0]
         return np.stack(np.broadcast_arrays(*columns, slopes, curvatures), axis=1)
 
-    rows = for_each_cell(comm, net, (facet_centres, weights), measure)[np.argsort(trial.places)]
+    rows = for_each_cell(comm, net, (facet_centres(width), weights), measure)[
+        np.argsort(trial.places)
+    ]
     volumes, heights, *derivatives = rows.swapaxes(0, 1)
     return _Sides(volumes[:, :, 0].real, heights[:, :, 0].real, *derivatives)
 
@@ -156,8 +155,8 @@ def _doubtful(trial: Trial, facets: Ints, in_cell: Floats, is_step: Mask) -> Mas
     plan = trial.plan
     width = plan.base.width
     in_coarse = parent_columns(descendants(plan.graded[1], plan.base.cells))
-    is_within = dimensions(width)[in_coarse[:, _facet_columns(width)]] == width - 1
-    is_untagged = ~plan.gradings["is_interface"][_base_entities(plan)]
+    is_within = dimensions(width)[in_coarse[:, facet_columns(width)]] == width - 1
+    is_untagged = ~plan.gradings["is_interface"][plan.facet_holders]
     # The slope also jumps beside an unresolved layer, but one of the two cells shows that error.
     is_explained = (in_cell / STANDS_OUT) ** trial.found.power <= trial.found.errors[:, None]
     stands_out = np.bincount(facets.ravel(), is_explained.ravel())[facets] == 0
@@ -170,7 +169,7 @@ def with_layers_at_kinks(trial: Trial, strips: Strips, tol: float) -> Plan:
     found = trial.found
     base = plan.base
     _, cells = plan.graded
-    facets = _base_entities(plan)
+    facets = plan.facet_holders
 
     def summed(errors: Floats) -> Floats:
         by_facet = np.broadcast_to(errors, facets.shape).ravel()
@@ -190,7 +189,7 @@ def with_layers_at_kinks(trial: Trial, strips: Strips, tol: float) -> Plan:
     excess = (np.maximum(is_kink * hidden, TINY) / allowed) ** (1 / found.power)
     # The error in H1 goes like the root of the strip's width.
     more = np.ceil(np.log(excess) / -np.log(np.sqrt(SIGMA)))
-    spoilt = rounding(trial, _thickness(base)) / max(tol, FAINTEST)
+    spoilt = rounding.at_most(trial, rounding.thickness(base)) / max(tol, FAINTEST)
     most_layers = np.minimum(base.most_layers, np.floor(np.log(spoilt) / np.log(SIGMA)))
     more = np.minimum(more, most_layers - plan.layers)
     for most in range(MOST_LAYERS, 0, -1):
@@ -200,33 +199,3 @@ def with_layers_at_kinks(trial: Trial, strips: Strips, tol: float) -> Plan:
         if layered.equals(plan) or len(layered.graded[1].nodes) <= MOST_GROWTH * len(cells.nodes):
             return layered
     return plan
-
-
-def rounding(trial: Trial, thickness: Floats | float) -> Floats | float:
-    """The error that cells of this thickness, as a share of the body, may cause in such a solve."""
-    return SOLVER_ROUNDINGS * trial.network.space.mesh.eps * (trial.degree + 1) ** 3 / thickness
-
-
-def rounding_of_new_layers(layered: Trial, before: Plan) -> float:
-    """The same for the thinnest layer that a solve has more than a plan of the same base cells."""
-    plan = layered.plan
-    thickness = _thickness(plan.base) * SIGMA**plan.layers
-    return float(rounding(layered, thickness[plan.layers > before.layers].min()))
-
-
-def _thickness(base: Base) -> Floats:
-    """That of the thinnest cell at each entity, as a share of the body."""
-    body = np.linalg.norm(np.ptp(base.x, axis=0))
-    return base.reduce(np.minimum, base.widths[:, -1:], np.inf) / body
-
-
-def _base_entities(plan: Plan) -> Ints:
-    """The smallest entity of the base cells that holds each facet of the graded cells."""
-    _, cells = plan.graded
-    within = parent_columns(cells)[:, _facet_columns(plan.base.width)]
-    return plan.base.entities[cells.parents[:, None], within]
-
-
-def _facet_columns(width: int) -> Ints:
-    """The column of the facet that lies opposite each vertex."""
-    return 2**width - 1 - 2 ** np.arange(width)

@@ -6,7 +6,6 @@ That check is made only at the end, since it costs more than any other solve.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -89,9 +88,7 @@ class Loop:
         if isinstance(outcome, str) and self._solves.had_thin_cells:
             assert self._best is not None
             if outcome != TOO_LARGE.format(self._max_dofs) or self._best.error > USELESS:
-                base = self._solves.coarse.base
-                base = replace(base, limits=base.limits._replace(thin=False))
-                self._start = replace(self._solves.coarse, base=base)
+                self._start = self._solves.coarse.without_thin_cells()
                 self._last_step = None
                 self._calibration = 1.0
                 self._checked = []
@@ -220,7 +217,7 @@ class Loop:
         """A plan and degree that should meet the tolerance with clearly fewer DOFs."""
         if self._savings == MOST_SAVINGS or not trial.sizes.any():
             return None
-        if trial.strategy.within_thin_layers(self._tol) is not None:
+        if trial.strategy.within_thin_layers() is not None:
             # A lower degree might no longer show that layer.
             return None
         degree = trial.lowest_degree(self._goal)

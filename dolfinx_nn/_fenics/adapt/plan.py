@@ -7,7 +7,7 @@ time, so layers can be taken away again. A *target* is an entity that has layers
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from dolfinx_nn._core.space import Floats, Ints, Mask
-from dolfinx_nn._fenics.adapt.simplex import dimensions, edge_ends, members, sides
+from dolfinx_nn._fenics.adapt.simplex import dimensions, edge_ends, facet_columns, members, sides
 from dolfinx_nn._fenics.refine.angles import unit
 from dolfinx_nn._fenics.refine.cells import ChildCells, MarkedCells, supports, uncut
 from dolfinx_nn._fenics.refine.distributed import NodeTable
@@ -41,6 +41,8 @@ BEND = 5
 """Where graded facets meet at more than so many degrees, a layer has a corner."""
 CURVED_BEND = 50
 """The same between the vertices of curved facets, of which eight may make a circle."""
+THIN_ON_LINE = 1e-10
+"""A cell of less than this share of a line can spoil a solve by rounding."""
 DIGITS = 6
 """Depths and ratios of lengths are rounded to so many, so that rounding errors decide nothing."""
 
@@ -111,6 +113,11 @@ class Base:
     def width(self) -> int:
         """The number of a cell's vertices."""
         return int(self.cells.nodes.shape[1])
+
+    @property
+    def diameter(self) -> float:
+        """That of the body's bounding box."""
+        return float(np.linalg.norm(np.ptp(self.x, axis=0)))
 
     @cached_property
     def entities(self) -> Ints:
@@ -238,13 +245,29 @@ class Plan:
         """Other gradings of the same cells."""
         return Plan(self.base, gradings)
 
+    def without_thin_cells(self) -> Plan:
+        """This coarse plan, with limits that forbid them."""
+        base = self.base
+        limits = base.limits._replace(thin=False)
+        if base.width == 2:
+            limits = limits._replace(absolute=THIN_ON_LINE * base.diameter)
+        return Plan(replace(base, limits=limits), self.gradings)
+
+    @property
+    def has_thin_cells(self) -> bool:
+        """Whether edges or facets have layers. On a line, whether a cell is very short."""
+        if self.base.width == 2:
+            return bool(self.diameters.min() < THIN_ON_LINE * self.base.diameter)
+        return bool(self.graded_cells[1].any())
+
     def with_layers_of(self, finer: Plan) -> Plan:
         """This coarse plan, with each facet graded as deeply as any part of it in ``finer``."""
         cells = finer.base.cells
         columns = parent_columns(cells)
         is_facet = dimensions(self.base.width) == self.base.width - 2
         depths = finer.gradings["depth"][finer.base.entities]
-        is_graded = is_facet & is_facet[columns] & (depths > 0)
+        # On a line, a bisected cell is as good as a layer.
+        is_graded = is_facet & is_facet[columns] & ((depths > 0) | (self.base.width == 2))
         facets = self.base.entities[cells.parents[:, None], columns][is_graded]
         depths = depths[is_graded] + np.log(_reach(cells)[is_graded]) / np.log(SIGMA)
         gradings = self.gradings.copy()
@@ -297,6 +320,13 @@ class Plan:
     def diameters(self) -> Floats:
         """The longest edge of each graded cell."""
         return Base(*self.graded, self.base.limits).edge_lengths.max(axis=1)
+
+    @cached_property
+    def facet_holders(self) -> Ints:
+        """``(graded cells, tdim + 1)``: the smallest base entity that holds each facet."""
+        _, cells = self.graded
+        within = parent_columns(cells)[:, facet_columns(self.base.width)]
+        return self.base.entities[cells.parents[:, None], within]
 
     @cached_property
     def _holders(self) -> Holders:

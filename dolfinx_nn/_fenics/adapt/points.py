@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from dolfinx_nn._core.space import Floats, Mask
-from dolfinx_nn._fenics.adapt import kinks
+from dolfinx_nn._fenics.adapt import kinks, rounding
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial
 
@@ -22,9 +22,9 @@ SETTLED = 0.1
 HIDDEN_SHARE = 0.03
 """The strip between a vertex and the first quadrature point may hide this share of ``tol``."""
 ROUNDINGS = 1000
-"""A cell of length h in a body of length L spoils a solve by about so many roundings times L / h."""
+"""A cell of length h in a body of length L spoils a solve by about so many roundings times L/h."""
 NEIGHBOURS = 7
-STANDS_OUT = 30
+STANDS_OUT = 8
 """A jump shows so many times more in its cell than in most of those neighbours."""
 
 
@@ -34,7 +34,7 @@ class Zoom(NamedTuple):
     Attributes:
         trial: The solve.
         centres: ``(n, gdim)``: those of all the cells that the steps have shrunk.
-        pollution: The error that quadrature may have left in it.
+        pollution: The error that quadrature and rounding may have left in it.
     """
 
     trial: Trial
@@ -77,7 +77,7 @@ def at_jumps(solves: Solves, trial: Trial, tol: float) -> Zoom:
         earlier = [*earlier[-1:], trial]
         trial = solves.trial(plan, trial.degree)
         change = max(solves.change(trial, other) for other in earlier)
-    return Zoom(trial, centres, change)
+    return Zoom(trial, centres, change + rounding.within_line(solves, trial))
 
 
 def holds_jump(trial: Trial) -> Mask:

@@ -40,6 +40,16 @@ def sides(width: int) -> tuple[Ints, Ints]:
     return part[part > 0], whole[part > 0]
 
 
+def facet_columns(width: int) -> Ints:
+    """``(width,)``: the column of the facet that lies opposite each vertex."""
+    return 2**width - 1 - 2 ** np.arange(width)
+
+
+def facet_centres(width: int) -> Floats:
+    """``(width, tdim)``: the reference points in the middle of those facets."""
+    return (1 - np.eye(width)[:, 1:]) / (width - 1)
+
+
 class Polynomials(NamedTuple):
     """Polynomials in the order of their degrees, at the points of a Gauss rule.
 

@@ -55,8 +55,8 @@ MOST_SUSPECTS = 3
 """For each dimension. More such cells are no single point, but a kink or an unresolved front."""
 MOST_AT_PEAK = 10
 """The same in the maximum norm, where their neighbours are suspects too."""
-FEWEST_DEEPER = 3
-"""A check that looks deeper adds at least so many layers."""
+DEEPER = 3
+"""A check that looks deeper adds so many layers at a time. At a corner it may double them."""
 DEEPEST_SEARCH = 16
 """It follows a growing error for so many layers, to about 1e-10 of a cell. Then rounding grows."""
 HALVINGS_AT_POINT = 4
@@ -186,27 +186,30 @@ class Strategy:
         may_matter = hidden * errors[suspects].max(initial=0) > tol
         return suspects & may_matter & (suspects.sum() <= most * self._tdim)
 
-    def within_thin_layers(self, tol: float) -> Plan | None:
-        """The plan with many more layers at the facets that converge slowly, if that may matter.
+    def within_thin_layers(self) -> Plan | None:
+        """The plan with more layers at the facets that converge slowly.
 
         A layer of the solution may be thinner than the cells. In H1, its error grows like the root
         of their thinness until they resolve it.
         """
         room = np.clip(DEEPEST_SEARCH - self._targets.layers, 0, self._room())
-        at_most = self._records["error"] ** (1 / self._found.power) * SIGMA ** (-room / 2)
         is_open = self._is_facet & (self._decays > SLOW**self._found.power)
-        return self._deeper(is_open & (at_most > tol / TRUSTED), room)
+        return self._deeper(is_open * np.minimum(room, DEEPER))
 
     def within_corners(self) -> Plan | None:
-        """The plan with many more layers at the singular corners in 2D, and at the edges in 3D."""
-        is_corner = self._plan.base.dimensions[self._targets.entities] == self._tdim - 2
-        return self._deeper(is_corner & (self._targets.layers > 0), self._room())
+        """The plan with many more layers at the singular corners in 2D, and at the edges in 3D.
 
-    def _deeper(self, chosen: Mask, room: Ints) -> Plan | None:
-        """The plan with twice the layers at some targets, unless that changes nothing."""
+        The L2 norm needs them. With r^a, a corner's own cells have errors like ``h^(1 + a)``, but
+        the error that it causes in the body falls only like ``h^(2 a)``.
+        """
+        is_corner = self._plan.base.dimensions[self._targets.entities] == self._tdim - 2
         layers = self._targets.layers
-        more = np.minimum(np.maximum(layers, FEWEST_DEEPER), room) * chosen
-        return self._with_layers(layers + more) if more.any() else None
+        more = np.minimum(np.maximum(layers, DEEPER), self._room())
+        return self._deeper(is_corner * (layers > 0) * more)
+
+    def _deeper(self, more: Ints) -> Plan | None:
+        """The plan with so many more layers at the targets, unless that changes nothing."""
+        return self._with_layers(self._targets.layers + more) if more.any() else None
 
     def trimmed(self, degree: int, goal: float) -> Plan:
         """The plan without the layers that this error does not need."""

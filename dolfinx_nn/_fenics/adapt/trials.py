@@ -63,7 +63,7 @@ class Solves:
     Attributes:
         coarse: The plan of the user's mesh.
         history: A step for each solve that has been recorded.
-        had_thin_cells: Whether any trial had layers at edges or facets.
+        had_thin_cells: Whether any trial had them.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Solves:
 
     def trial(self, plan: Plan, degree: int, before: Trial | None = None) -> Trial:
         """Solve at one degree more, and estimate. The change from ``before`` calibrates layers."""
-        self.had_thin_cells |= bool(plan.graded_cells[1].any())
+        self.had_thin_cells |= plan.has_thin_cells
         solution = self.solution(plan, degree + 1)
         net = solution.network
         places = solution.places
