@@ -35,6 +35,8 @@ MOST_REST = 2
 """The reference's own error counts for at most so many times its distance from the result."""
 POLLUTED = 3
 """An error of so many times the indicators' estimate does not come from the cells' own fit."""
+ERRATIC = 2
+"""Quadrature's error may then be so many times the change that smaller cells have made."""
 POOR = 0.5
 """A reference needs smaller cells if its own error exceeds this share of what it measures."""
 NEGLIGIBLE = 0.01
@@ -177,7 +179,8 @@ class Check:
         if plan.equals(finer.plan):
             return finer, 0.0
         finest = self._solves.trial(plan, finer.degree)
-        return finest, self._solves.change(finest, finer)
+        margin = ERRATIC if self._is_polluted else 1
+        return finest, margin * self._solves.change(finest, finer)
 
     def _beside_kinks(self, finer: Trial, pollution: float) -> Reference:
         """The reference, with layers at the facets where it has a kink if they change it."""
@@ -239,8 +242,7 @@ class Check:
 
 
 def _worst_cells(trial: Trial) -> Mask:
-    """Among the graded cells, but for those in layers at edges or facets."""
-    plan = trial.plan
-    errors = trial.found.errors * ~plan.graded_cells[1][plan.graded[1].parents]
+    """Among the graded cells, but for the thin ones at edges or facets."""
+    errors = trial.found.errors * ~trial.plan.is_thin
     errors = errors ** (1 / trial.found.power)
     return ~trial.found.is_rounding & (errors > errors.max() / WORST)

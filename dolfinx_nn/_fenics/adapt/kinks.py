@@ -181,9 +181,11 @@ def with_layers_at_kinks(trial: Trial, strips: Strips, tol: float) -> Plan:
     hidden = summed(np.where(strips.is_step, strips.doubtful, strips.in_body) ** found.power)
     is_kink = (base.dimensions == base.width - 2) & stands_out
     is_kink &= ~plan.gradings["is_interface"]
-    # Layers that end in the cells around a graded point would spoil those.
+    # Layers that end in the cells around a graded point or edge would spoil those.
     at_point, _ = plan.graded_cells
-    is_taken = np.isin(base.cells.nodes, base.cells.nodes[at_point])
+    is_graded_edge = (plan.layers > 0) & (base.dimensions == 1) & (base.width == 4)
+    is_singular = at_point | is_graded_edge[base.entities].any(axis=1)
+    is_taken = np.isin(base.cells.nodes, base.cells.nodes[is_singular])
     is_kink[base.entities[is_taken @ members(base.width).T]] = False
     allowed = (HIDDEN_SHARE * tol) ** found.power / max(is_kink.sum(), 1)
     excess = (np.maximum(is_kink * hidden, TINY) / allowed) ** (1 / found.power)

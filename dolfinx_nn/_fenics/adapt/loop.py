@@ -9,31 +9,24 @@ import math
 
 import numpy as np
 
-from dolfinx_nn._fenics.adapt import degrees, points
+from dolfinx_nn._fenics.adapt import degrees
 from dolfinx_nn._fenics.adapt.check import NODES, POLLUTED, Check, Reference
+from dolfinx_nn._fenics.adapt.finish import Finish, LastStep
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.result import Adapted, ToleranceError
-from dolfinx_nn._fenics.adapt.strategy import TRUSTED, Strategy
+from dolfinx_nn._fenics.adapt.strategy import TRUSTED
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial
 from dolfinx_nn._fenics.adapt.truth import Truth
 
 AIM = 0.8
 """Refinement aims at this share of ``tol``, so that a small miss needs no further solve."""
-FINAL_AIM = 0.95
-"""The same once the check's solve is there, against which a further one is cheap to measure."""
-NEAR_MISS = 1.5
-"""That solve is still fine enough for a result whose error is smaller by this factor."""
 MARGIN = 1.1
 """An estimate must be so many times below ``tol`` for the check to be likely to pass."""
 SAVING = 0.85
 """Another degree, or fewer layers, must promise at most this share of the DOFs."""
 MOST_SAVINGS = 3
 """How many solves may be spent on making a result smaller that is accurate enough."""
-OVERSHOT = 0.5
-"""A last step that ends below this share of ``tol`` is taken again, and shorter."""
-SHORTER = 0.95
-"""That costs one small solve, so it is worth this share of the DOFs."""
 WASTED = 8
 """A restart costs solves, so bisection must have made so many times the coarse cells."""
 DOMINATES = 0.9
@@ -70,8 +63,7 @@ class Loop:
         self._usual_degree = degrees.usual(tol, solves.coarse.base.width - 1)
         # The coarse cells, with the layers that have been found at their facets.
         self._start = solves.coarse
-        # The strategy that gave the present plan, and the error that it aimed at.
-        self._last_step: tuple[Strategy, float] | None = None
+        self._last_step: LastStep | None = None
         # The ratio of a measured error to its estimate, once a check has failed.
         self._calibration = 1.0
         self._savings = 0
@@ -107,13 +99,9 @@ class Loop:
                     trial = self._tried_smaller(*smaller, trial)
                     continue
                 result, reference = self._checked_result(trial)
-                if result.error <= self._tol:
-                    return self._shortened(self._trimmed(result, trial, reference), reference)
-                if (corrected := self._corrected(result, trial, reference)) is not None:
-                    return corrected
-                zoomed = points.separating(trial.plan, reference.zoomed_at)
-                if (corrected := self._passing(zoomed, trial, reference)) is not None:
-                    return corrected
+                finish = Finish(self._check, trial, reference, self._tol, self._max_dofs)
+                if (finished := finish(result, self._last_step)) is not None:
+                    return finished
                 if (chosen := self._chosen_by_check(result, trial, reference)) is not None:
                     trial = chosen
                     continue
@@ -197,7 +185,7 @@ class Loop:
             return TOO_LARGE.format(self._max_dofs)
         if degree == trial.degree and plan.equals(trial.plan):
             return "The cells are as thin as their coordinates allow."
-        self._last_step = strategy, max(goal, strategy.estimate / TRUSTED)
+        self._last_step = LastStep(strategy, max(goal, strategy.estimate / TRUSTED))
         return plan, degree
 
     def _restarts(self, trial: Trial, plan: Plan) -> bool:
@@ -235,63 +223,6 @@ class Loop:
             return smaller
         self._savings = MOST_SAVINGS
         return trial
-
-    def _final_goal(self, result: Adapted, trial: Trial) -> float:
-        """The estimate that stands for an error just below ``tol``, by the trial's checked one."""
-        return FINAL_AIM * self._tol * trial.strategy.estimate / max(result.error, TINY)
-
-    def _trimmed(self, result: Adapted, trial: Trial, reference: Reference) -> Adapted:
-        """The result of a lower degree or of fewer layers, if that passes the same check."""
-        goal = self._final_goal(result, trial)
-        for degree in range(trial.lowest_degree(goal), trial.degree + 1):
-            plan = trial.strategy.trimmed(degree, goal)
-            if plan.nodes(degree) > SHORTER * trial.plan.nodes(trial.degree):
-                continue
-            if (trimmed := self._check.again(plan, degree, reference)).error <= self._tol:
-                return trimmed
-        return result
-
-    def _corrected(self, result: Adapted, trial: Trial, reference: Reference) -> Adapted | None:
-        """After a near miss, the result of one more step, if that passes the same check."""
-        if result.error > NEAR_MISS * self._tol:
-            return None
-        plan = trial.strategy.refined(trial.degree, AIM * self._final_goal(result, trial))
-        return self._passing(plan, trial, reference)
-
-    def _passing(self, plan: Plan, trial: Trial, reference: Reference) -> Adapted | None:
-        """The result of another plan at a trial's degree, if it fits and meets the tolerance."""
-        if plan.equals(trial.plan) or not self._fits(plan, trial):
-            return None
-        result = self._check.again(plan, trial.degree, reference)
-        return result if result.error <= self._tol else None
-
-    def _shortened(self, result: Adapted, reference: Reference) -> Adapted:
-        """If the last step has gained far more than was predicted, the result of a shorter one."""
-        if self._last_step is None:
-            return result
-        # Bisect between an aim that meets the tolerance and one that does not.
-        strategy, enough = self._last_step
-        too_little = strategy.estimate
-        too_few = 0.0
-        for _ in range(MOST_SAVINGS):
-            if not 0 < result.error < OVERSHOT * self._tol:
-                break
-            aim = math.sqrt(enough * too_little)
-            plan = strategy.refined(reference.trial.degree, aim)
-            dofs = reference.trial.dofs(plan, reference.trial.degree)
-            if dofs > SHORTER * result.network.coefficients.numel():
-                enough = aim
-            elif dofs <= too_few:
-                too_little = aim
-            elif (
-                shorter := self._check.again(plan, reference.trial.degree, reference)
-            ).error <= self._tol:
-                enough = aim
-                result = shorter
-            else:
-                too_little = aim
-                too_few = dofs
-        return result
 
     def _checked_result(self, trial: Trial) -> tuple[Adapted, Reference]:
         result, reference = self._check(trial)

@@ -214,10 +214,15 @@ class Base:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Base cells, with a ``GRADING`` for each of their entities."""
+    """Base cells, with a ``GRADING`` for each of their entities.
+
+    Attributes:
+        cuts: The depths at which the layers end, from 0 on. By default, the whole numbers.
+    """
 
     base: Base
     gradings: NDArray
+    cuts: Floats | None = None
 
     @classmethod
     def coarse(
@@ -244,6 +249,10 @@ class Plan:
     def with_gradings(self, gradings: NDArray) -> Plan:
         """Other gradings of the same cells."""
         return Plan(self.base, gradings)
+
+    def with_cuts(self, cuts: Floats) -> Plan:
+        """Other layers that reach the same depths. Such a plan is final: no strategy reads it."""
+        return replace(self, cuts=cuts)
 
     def without_thin_cells(self) -> Plan:
         """This coarse plan, with limits that forbid them."""
@@ -311,6 +320,11 @@ class Plan:
         return np.where(distances > 0, distances, np.clip(widths[:, -1], np.finfo(float).tiny, 1))
 
     @cached_property
+    def is_thin(self) -> Mask:
+        """The graded cells in the layers at edges or facets, but for the outermost."""
+        return self.graded_cells[1][self.graded[1].parents] & (self.distances < np.sqrt(SIGMA))
+
+    @cached_property
     def centres(self) -> Floats:
         """Those of the graded cells, placed as if the coarse cells were straight."""
         x, cells = self.graded
@@ -339,8 +353,9 @@ class Plan:
         holders = self._holders
         marked, table = base.split(holders.marks[base.entities])
         at_vertices = base.entities[marked.cells.parents[:, None], supports(marked.cells)]
-        sizes = np.power(SIGMA, np.arange(self.layers.max() + 1), dtype=np.float64)
-        cells = grade(MPI.COMM_SELF, marked, holders.layers[at_vertices], sizes, table)
+        cuts = np.arange(self.layers.max() + 1.0) if self.cuts is None else self.cuts
+        layers = np.searchsorted(cuts, holders.layers[at_vertices])
+        cells = grade(MPI.COMM_SELF, marked, layers, SIGMA**cuts, table)
         return table.in_rank_order(cells.nodes)[1], cells
 
     def nodes(self, degree: int) -> int:

@@ -34,6 +34,8 @@ ROUGH = 0.9 * SLOWEST_DECAY
 """A decay this close to the slowest means that the cells do not resolve the field at all."""
 DEGREE_GAIN = 1.5
 """At a singularity, one more degree is taken to divide the error by so much."""
+HIDDEN_GAIN = 4
+"""A finer plan lowers an error up to so many times more if its cells show only a part of it."""
 TRIMMED = 3
 """One step takes away at most one in so many layers, and one more: rates hold only nearby."""
 LARGEST_EXPONENT = 200
@@ -160,7 +162,8 @@ class Strategy:
         halvings = bisections.taken(bisections.price((self.estimate / gain) ** power))
         errors = self._factors * self._records["error"]
         matters = errors * len(errors) > (self.estimate / HIDDEN) ** power
-        more = np.ceil(np.log(gain / DEGREE_GAIN) / -np.log(self._records["rate"])).astype(int)
+        gains = gain / DEGREE_GAIN * np.minimum(self._records["factor"], HIDDEN_GAIN)
+        more = np.ceil(np.log(gains) / -np.log(self._records["rate"])).astype(int)
         more = np.minimum(more * matters, self._room())
         return _bisected(self._with_layers(self._targets.layers + more), halvings)
 
@@ -291,9 +294,9 @@ class Strategy:
         parents = plan.graded[1].parents
         steps = np.arange(STEPS + 1)
         halvings = np.minimum(steps, plan.base.most_bisections[parents, None]) / self._tdim
-        at_point, at_line = plan.graded_cells
+        at_point, _ = plan.graded_cells
         distances = plan.distances
-        is_thin = at_line[parents] & (distances < np.sqrt(SIGMA))
+        is_thin = plan.is_thin
         # Bisection towards a point replaces its layers one by one, from the outside.
         delayed = np.maximum(halvings + np.log2(distances)[:, None], 0) / -np.log2(SIGMA)
         halvings = np.where(at_point[parents, None], delayed, halvings)

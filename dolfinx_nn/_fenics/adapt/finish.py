@@ -1,0 +1,185 @@
+"""The last solves of a run: mend a near miss, and make the result smaller.
+
+Each is measured against the check's reference. So it costs one small solve, and is kept only if it
+meets the tolerance.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dolfinx_nn._core.space import Floats
+from dolfinx_nn._fenics.adapt import degrees, points
+from dolfinx_nn._fenics.adapt.check import Check, Reference
+from dolfinx_nn._fenics.adapt.indicators import TINY
+from dolfinx_nn._fenics.adapt.plan import Plan
+from dolfinx_nn._fenics.adapt.result import Adapted
+from dolfinx_nn._fenics.adapt.strategy import Strategy
+from dolfinx_nn._fenics.adapt.trials import Trial
+
+AIMS = 0.95, 0.75
+"""The shares of ``tol`` that a step after a near miss aims at, in turn."""
+NEAR_MISS = 1.5
+"""The reference is still fine enough for a result whose error is smaller by this factor."""
+WORTHWHILE = 0.9
+"""A further solve must promise at most this share of the DOFs."""
+HOPEFUL = 1.2
+"""A lower degree is tried if its predicted error is at most so many times ``tol``."""
+OVERSHOT = 0.5
+"""A last step that ends below this share of ``tol`` is taken again, and shorter."""
+MOST_SHORTENINGS = 3
+"""How often its aim is bisected."""
+KEPT_FIRST = 0.7
+"""The first try at merging layers keeps this share of them."""
+KEPT_STEP = 0.15
+"""The second keeps so much less if the first has passed, and otherwise so much more."""
+
+
+class Candidate(NamedTuple):
+    """A measured result, with the plan and the degree that gave it."""
+
+    result: Adapted
+    plan: Plan
+    degree: int
+
+    @property
+    def nodes(self) -> int:
+        """Those of its Lagrange element."""
+        return self.plan.nodes(self.degree)
+
+
+class LastStep(NamedTuple):
+    """The strategy that gave a plan, and the error that it aimed at."""
+
+    strategy: Strategy
+    aim: float
+
+
+class Finish:
+    """The end of a run, after one check of a trial. All is collective."""
+
+    def __init__(
+        self, check: Check, trial: Trial, reference: Reference, tol: float, max_dofs: int
+    ) -> None:
+        self._check = check
+        self._trial = trial
+        self._reference = reference
+        self._tol = tol
+        self._max_dofs = max_dofs
+
+    def __call__(self, checked: Adapted, last_step: LastStep | None) -> Adapted | None:
+        """A small result within the tolerance, or None if the checked one is too far from that."""
+        trial = self._trial
+        if checked.error <= self._tol:
+            trimmed = self._trimmed(Candidate(checked, trial.plan, trial.degree))
+            return self._merged(self._shortened(trimmed, last_step)).result
+        if corrected := self._corrected(checked):
+            return self._merged(self._lowered(corrected)).result
+        return None
+
+    def _passing(self, plan: Plan, degree: int) -> Candidate | None:
+        if self._trial.dofs(plan, degree) > self._max_dofs:
+            return None
+        result = self._check.again(plan, degree, self._reference)
+        return Candidate(result, plan, degree) if result.error <= self._tol else None
+
+    def _smaller(self, plan: Plan, degree: int, best: Candidate) -> Candidate | None:
+        is_worthwhile = plan.nodes(degree) <= WORTHWHILE * best.nodes
+        return self._passing(plan, degree) if is_worthwhile else None
+
+    def _estimate_for(self, share: float, checked: Adapted) -> float:
+        """The estimate that stands for this share of ``tol``, by the trial's checked error."""
+        return share * self._tol * self._trial.strategy.estimate / max(checked.error, TINY)
+
+    def _corrected(self, checked: Adapted) -> Candidate | None:
+        """The result of one more step after a near miss, or else of the check's small cells."""
+        trial = self._trial
+        plans = []
+        if checked.error <= NEAR_MISS * self._tol:
+            goals = (self._estimate_for(aim, checked) for aim in AIMS)
+            plans += [trial.strategy.refined(trial.degree, goal) for goal in goals]
+        plans.append(points.separating(trial.plan, self._reference.zoomed_at))
+        tried = {trial.plan.nodes(trial.degree)}
+        for plan in plans:
+            if plan.nodes(trial.degree) in tried:
+                continue
+            tried.add(plan.nodes(trial.degree))
+            if (corrected := self._passing(plan, trial.degree)) is not None:
+                return corrected
+        return None
+
+    def _trimmed(self, best: Candidate) -> Candidate:
+        """The result of the lowest degree and the fewest layers that the trial predicts."""
+        trial = self._trial
+        goal = self._estimate_for(AIMS[0], best.result)
+        for degree in range(trial.lowest_degree(goal), trial.degree + 1):
+            if trimmed := self._smaller(trial.strategy.trimmed(degree, goal), degree, best):
+                return trimmed
+        return best
+
+    def _shortened(self, best: Candidate, last_step: LastStep | None) -> Candidate:
+        """If the last step has gained far more than was predicted, the result of a shorter one."""
+        if last_step is None:
+            return best
+        # Bisect between an aim that meets the tolerance and one that does not.
+        strategy, enough = last_step
+        too_little = strategy.estimate
+        too_few = 0
+        degree = self._trial.degree
+        for _ in range(MOST_SHORTENINGS):
+            if not 0 < best.result.error < OVERSHOT * self._tol:
+                break
+            aim = math.sqrt(enough * too_little)
+            plan = strategy.refined(degree, aim)
+            nodes = plan.nodes(degree)
+            if nodes > WORTHWHILE * best.nodes:
+                enough = aim
+            elif nodes > too_few and (shorter := self._passing(plan, degree)):
+                enough = aim
+                best = shorter
+            else:
+                too_little = aim
+                too_few = max(nodes, too_few)
+        return best
+
+    def _lowered(self, best: Candidate) -> Candidate:
+        """After a further step, which may have gained much, the result of one degree fewer."""
+        strategy = self._trial.strategy
+        lower = best.degree - 1
+        if lower < degrees.LOWEST:
+            return best
+        loss = strategy.estimate_at(lower) / max(strategy.estimate_at(best.degree), TINY)
+        if loss * best.result.error > HOPEFUL * self._tol:
+            return best
+        return self._smaller(best.plan, lower, best) or best
+
+    def _merged(self, best: Candidate) -> Candidate:
+        """The result of fewer layers that reach as deep.
+
+        At a singularity, the inner layers have the least error. Where a boundary layer is resolved,
+        the outer ones have. With a degree for each cell, these would get lower degrees.
+        """
+        plan = best.plan
+        depth = int(plan.layers.max())
+        has_facets = plan.layers[plan.base.dimensions == plan.base.width - 2].any()
+
+        def attempt(kept: float, is_outer: bool, best: Candidate) -> Candidate | None:
+            cuts = _merged_cuts(depth, math.ceil(kept * depth))
+            merged = plan.with_cuts(depth - cuts[::-1] if is_outer else cuts)
+            return self._smaller(merged, best.degree, best)
+
+        for is_outer in (True, False) if has_facets else (False,):
+            if first := attempt(KEPT_FIRST, is_outer, best):
+                return attempt(KEPT_FIRST - KEPT_STEP, is_outer, first) or first
+        return attempt(KEPT_FIRST + KEPT_STEP, False, best) or best
+
+
+def _merged_cuts(depth: int, count: int) -> Floats:
+    """The depths ``k + c (k³ - k)`` for k up to ``count``, with the c that ends at ``depth``."""
+    k = np.arange(count + 1.0)
+    cuts = k + (depth - count) * (k**3 - k) / max(count**3 - count, 1)
+    cuts[-1] = depth
+    return cuts
