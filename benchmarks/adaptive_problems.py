@@ -20,6 +20,10 @@ UFL = SimpleNamespace(**vars(ufl), where=lambda s, a, b: ufl.conditional(ufl.gt(
 TORCH = SimpleNamespace(**vars(torch) | {"where": lambda s, a, b: torch.where(s > 0, a, b)})
 
 
+FICHERA_ENERGY = 0.39796885
+"""∫ u for -Δu = 1, extrapolated from degrees 5 to 9 on a graded mesh. The last digit is unsure."""
+
+
 def radius(x, a=0.0, b=0.0):
     return ((x[0] - a) ** 2 + (x[1] - b) ** 2) ** 0.5
 
@@ -301,7 +305,7 @@ PROBLEMS = {
     "front": (Manufactured(square, front(20, -0.05, -0.05, 0.7)), 1e-6),
     "kellogg": (Manufactured(lambda: square(2, -1), kellogg, interfaces, None), 1e-2),
     "layer": (boundary_layer(1e-4), 1e-3),
-    "fichera": (Energy(fichera, reaction(0), 0.3979684), 1e-3),
+    "fichera": (Energy(fichera, reaction(0), FICHERA_ENERGY), 1e-3),
     "bracket": (Bracket(), 1e-2),
     "analytic": (
         Manufactured(square, lambda m, x: (16 * x[0] * (1 - x[0]) * x[1] * (1 - x[1])) ** 10),

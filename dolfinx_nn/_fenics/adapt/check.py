@@ -37,6 +37,10 @@ POLLUTED = 3
 """An error of so many times the indicators' estimate does not come from the cells' own fit."""
 ERRATIC = 2
 """Quadrature's error may then be so many times the change that smaller cells have made."""
+STEP_RATE = 2.5
+"""Between the power of the size with which an error falls at a step, 2, and in smooth cells."""
+CLEARLY_SMALLER = 0.6
+"""Only a cell of at most this share of the size can show that power."""
 POOR = 0.5
 """A reference needs smaller cells if its own error exceeds this share of what it measures."""
 NEGLIGIBLE = 0.01
@@ -103,14 +107,16 @@ class Check:
                 largest = max(float(distances.max()), self._solves.change(finer, trial))
                 explained = POLLUTED * trial.strategy.estimate
                 self._is_polluted = largest > max(explained, self._negligible)
+            self._is_polluted |= _resists_refinement(trial, finer)
             reference = self._beside_kinks(*self._within_worst_cells(finer, distances))
+        if reference.trial is not finer:
+            distances = self._solves.distances(reference.trial, solution.network)
+        from_afar = 0.0 if self._is_fit else _from_afar(trial, reference.trial, distances.max())
         reference = reference._replace(
-            pollution=reference.pollution + by_layers,
+            pollution=max(reference.pollution + by_layers, from_afar),
             zoomed_at=np.vstack([zoom.centres, reference.zoomed_at]),
             is_deeper=is_deeper,
         )
-        if reference.trial is not finer:
-            distances = self._solves.distances(reference.trial, solution.network)
         return self._measured(solution, distances, reference), reference
 
     def again(self, plan: Plan, degree: int, reference: Reference) -> Adapted:
@@ -135,8 +141,7 @@ class Check:
         while tdim == 1 and cells * rounding.at_most(finer, 1 / cells) > self._tol:
             cells /= FEWER
             plan = graded.with_cells(cells)
-            is_plain = ~finer.plan.graded_cells[0][finer.plan.graded[1].parents]
-            if cells < FEWER or (points.holds_jump(finer) & is_plain).any():
+            if cells < FEWER or (points.holds_jump(finer) & ~finer.plan.is_graded).any():
                 break
             fewer = self._solves.trial(plan, degree, trial)
             if fewer.strategy.estimate > max(FEWER * finer.strategy.estimate, self._negligible):
@@ -217,10 +222,7 @@ class Check:
         hidden = strips.doubtful.max(axis=1)
         is_suspect = _worst_cells(finer) | (hidden > max(hidden.max() / WORST, self._negligible))
         is_suspect &= not self._is_fit
-        mesh = finer.network.space.mesh
-        width = finer.plan.base.width
-        centres = images(mesh, np.full((1, width - 1), 1 / width)).reshape(-1, mesh.gdim)
-        return centres[is_suspect[finer.places]]
+        return _centres(finer)[is_suspect]
 
     def _measured(self, solution: Solution, distances: Floats, reference: Reference) -> Adapted:
         finer = reference.trial
@@ -239,6 +241,52 @@ class Check:
         by_number = {field.number: own for field, own in zip(finer.fields, errors.tolist())}
         tags = solution.refinement[1:]
         return Adapted(solution.function, net, error, by_number, self._solves.history, *tags)
+
+
+def _from_afar(trial: Trial, finer: Trial, distance: float) -> float:
+    """The finer solve's error that other cells cause, as where a joint's error turns a whole arm.
+
+    The trial's is the part of its distance that the indicators miss. By duality, such an error
+    falls like the square of theirs.
+    """
+    estimate = trial.strategy.estimate
+    unexplained = math.sqrt(max(distance**2 - estimate**2, 0))
+    gain = finer.strategy.tail_at(finer.degree + 1) / max(estimate, TINY)
+    return unexplained * min(gain, POOR) ** 2
+
+
+def _resists_refinement(trial: Trial, finer: Trial) -> bool:
+    """Whether the finer solve's worst cell has gained little more than one with a jump would.
+
+    At a source's step, a cell's error in the values falls like the square of its size.
+    """
+    plan = finer.plan
+    errors = finer.found.errors * ~finer.found.is_rounding
+    # In layers, the errors fall slowly without any jump.
+    worst = int(np.argmax(errors))
+    is_at_point = plan.graded_cells[0][plan.graded[1].parents]
+    if not errors[worst] or plan.is_thin[worst] or is_at_point[worst]:
+        return False
+    cell = int(trial.network.locate(_centres(finer)[[worst]]))
+    before = trial.places[cell]
+    shrinking = plan.diameters[worst] / trial.plan.diameters[before]
+    if cell < 0 or shrinking > CLEARLY_SMALLER:
+        return False
+    power = finer.found.power
+    rate = STEP_RATE - max(field.order for field in finer.fields)
+    if power == 2:
+        rate += (plan.base.width - 1) / 2
+    return bool(
+        finer.found.errors[worst] > trial.found.errors[before] * shrinking ** (power * rate)
+    )
+
+
+def _centres(trial: Trial) -> Floats:
+    """Those of the graded cells, in the body as it is curved."""
+    mesh = trial.network.space.mesh
+    width = trial.plan.base.width
+    centres = images(mesh, np.full((1, width - 1), 1 / width)).reshape(-1, mesh.gdim)
+    return centres[np.argsort(trial.places)]
 
 
 def _worst_cells(trial: Trial) -> Mask:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from dolfinx.mesh import Mesh
+from mpi4py import MPI
 from torch import Tensor
 
 from dolfinx_nn._core.evaluate.outside import Outside
@@ -15,6 +16,8 @@ from dolfinx_nn._mpi.collectives import allgather_rows, raise_together
 
 PROBES = 5
 """So many points, unlike any number of coordinates, show the shape of a function's values."""
+ALIKE = 1e-5
+"""The ranks' values may differ by this share of the largest, as rounding in float32 does."""
 
 
 class GivenField:
@@ -31,7 +34,25 @@ class GivenField:
         self._on_surface = msh.topology.dim < msh.geometry.dim
         self.may_jump = _has_slit(msh)
         self.name = str(getattr(f, "name", "f"))
-        self.shape = _value_shape(f, msh)
+        if isinstance(f, Model) and f.named_outputs:
+            raise TypeError("f has named fields. Take one of them, as f[name].")
+        x = _probes(msh)
+        self.shape = _value_shape(f, x, msh.comm)
+        self._require_one_field(x, msh.comm)
+
+    def _require_one_field(self, x: Tensor, comm: MPI.Comm) -> None:
+        """Refuse a list of fields, and a field that differs between the ranks. Collective."""
+        with raise_together(comm):
+            y = self.truth(x, 0)
+        if y is None:
+            return
+        if y.shape != (len(x), *self.shape):
+            raise TypeError("f holds a list of fields. Take one of them, as f[k].")
+        values = np.nan_to_num(comm.allgather(y.numpy(force=True)))
+        if np.abs(values - values[0]).max() > ALIKE * np.abs(values).max():
+            raise ValueError(
+                "f differs between the ranks. Give each the same weights, as by one seed."
+            )
 
     def values(self, x: Tensor) -> Tensor:
         """``(n, *shape)`` finite values. Collective on a shard."""
@@ -71,17 +92,22 @@ def _has_slit(msh: Mesh) -> bool:
     return len(np.unique(x, axis=0)) < len(x)
 
 
+def _probes(msh: Mesh) -> Tensor:
+    """The centres of some cells, the same on all ranks. Collective."""
+    own = msh.geometry.x[vertex_nodes(msh)[:PROBES], : msh.geometry.dim].mean(axis=1)
+    centres = allgather_rows(msh.comm, own)
+    return torch.from_numpy(centres[np.arange(PROBES) % len(centres)]).double()
+
+
 @torch.no_grad()
-def _value_shape(f: Field, msh: Mesh) -> tuple[int, ...]:
-    """That of a model, or of a function's values at the centres of some cells. Collective."""
+def _value_shape(f: Field, x: Tensor, comm: MPI.Comm) -> tuple[int, ...]:
+    """That of a model, or of a function's values at some points. Collective."""
     if isinstance(f, Model | Layered):
         return f.value_shape
-    centres = msh.geometry.x[vertex_nodes(msh)[:PROBES], : msh.geometry.dim].mean(axis=1)
-    x = torch.from_numpy(allgather_rows(msh.comm, centres)).double()
-    with raise_together(msh.comm):
+    with raise_together(comm):
         if not callable(f):
             raise TypeError(f"f must be a function of points or a model, not {type(f).__name__}.")
-        shape = tuple(torch.as_tensor(f(as_input(f, x[np.arange(PROBES) % len(x)]))).shape)
+        shape = tuple(torch.as_tensor(f(as_input(f, x))).shape)
         if shape[:1] != (PROBES,):
             raise ValueError(
                 f"For points of shape {(PROBES, x.shape[1])}, f must give a row for each point, "

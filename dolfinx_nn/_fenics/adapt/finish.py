@@ -69,6 +69,8 @@ class Finish:
         self._reference = reference
         self._tol = tol
         self._max_dofs = max_dofs
+        # Plans with as many nodes at one degree are nearly always the same.
+        self._tried = {(trial.degree, trial.plan.nodes(trial.degree))}
 
     def __call__(self, checked: Adapted, last_step: LastStep | None) -> Adapted | None:
         """A small result within the tolerance, or None if the checked one is too far from that."""
@@ -81,8 +83,11 @@ class Finish:
         return None
 
     def _passing(self, plan: Plan, degree: int) -> Candidate | None:
-        if self._trial.dofs(plan, degree) > self._max_dofs:
+        size = degree, plan.nodes(degree)
+        is_repeated = size in self._tried and plan.cuts is None
+        if is_repeated or self._trial.dofs(plan, degree) > self._max_dofs:
             return None
+        self._tried.add(size)
         result = self._check.again(plan, degree, self._reference)
         return Candidate(result, plan, degree) if result.error <= self._tol else None
 
@@ -102,12 +107,8 @@ class Finish:
             goals = (self._estimate_for(aim, checked) for aim in AIMS)
             plans += [trial.strategy.refined(trial.degree, goal) for goal in goals]
         plans.append(points.separating(trial.plan, self._reference.zoomed_at))
-        tried = {trial.plan.nodes(trial.degree)}
         for plan in plans:
-            if plan.nodes(trial.degree) in tried:
-                continue
-            tried.add(plan.nodes(trial.degree))
-            if (corrected := self._passing(plan, trial.degree)) is not None:
+            if corrected := self._passing(plan, trial.degree):
                 return corrected
         return None
 
@@ -146,7 +147,10 @@ class Finish:
         return best
 
     def _lowered(self, best: Candidate) -> Candidate:
-        """After a further step, which may have gained much, the result of one degree fewer."""
+        """The result of one degree fewer, after a further step that may have gained much.
+
+        A higher degree also helps at a singularity, so the second try adds a layer instead.
+        """
         strategy = self._trial.strategy
         lower = best.degree - 1
         if lower < degrees.LOWEST:
@@ -154,7 +158,13 @@ class Finish:
         loss = strategy.estimate_at(lower) / max(strategy.estimate_at(best.degree), TINY)
         if loss * best.result.error > HOPEFUL * self._tol:
             return best
-        return self._smaller(best.plan, lower, best) or best
+        gradings = best.plan.gradings.copy()
+        layers = best.plan.layers
+        gradings["depth"] += (layers > 0) & (layers < best.plan.base.most_layers)
+        for plan in best.plan, best.plan.with_gradings(gradings):
+            if lowered := self._smaller(plan, lower, best):
+                return lowered
+        return best
 
     def _merged(self, best: Candidate) -> Candidate:
         """The result of fewer layers that reach as deep.

@@ -320,6 +320,11 @@ class Plan:
         return np.where(distances > 0, distances, np.clip(widths[:, -1], np.finfo(float).tiny, 1))
 
     @cached_property
+    def is_graded(self) -> Mask:
+        """The graded cells that are parts of layers, and not whole base cells."""
+        return np.any(self.graded_cells, axis=0)[self.graded[1].parents]
+
+    @cached_property
     def is_thin(self) -> Mask:
         """The graded cells in the layers at edges or facets, but for the outermost."""
         return self.graded_cells[1][self.graded[1].parents] & (self.distances < np.sqrt(SIGMA))

@@ -108,8 +108,7 @@ class Strategy:
         """
         errors = self._errors(degree)
         decays = self._found.decays
-        is_graded = np.any(self._plan.graded_cells, axis=0)[self._plan.graded[1].parents]
-        further = np.where(is_graded, 1.0, KINK_TAIL) * decays / (1 - decays)
+        further = np.where(self._plan.is_graded, 1.0, KINK_TAIL) * decays / (1 - decays)
         outer = (errors * (1 + further))[~self._is_inner].sum()
         return float((outer + self._factors @ self._by_target(errors)) ** (1 / self._found.power))
 
