@@ -41,6 +41,14 @@ def test_a_corner_in_any_units(length, unit, offset):
     assert dnn.verify(result.network, result.function).ok
 
 
+def test_the_layers_at_a_corner_widen_inwards():
+    result = dnn.adapt(lambda *plan: diffusion(*plan, corner), meshes.lshape(COMM), 1e-3)
+    assert_honest(result, 1e-3, true_error(result.function, corner))
+    x = result.function.function_space.mesh.geometry.x
+    on_edge = np.sort(x[(x[:, 1] == 0) & (x[:, 0] > 0), 0])
+    assert (np.diff(on_edge[1:] / on_edge[:-1]) < 0).all()
+
+
 def test_a_strong_singularity_between_tagged_materials():
     coarse = mesh.create_rectangle(COMM, [(-1, -1), (1, 1)], (2, 2))
     stiff = mesh.locate_entities(coarse, 2, lambda x: x[0] * x[1] >= 0)
@@ -245,6 +253,7 @@ def test_a_material_that_changes_within_the_cells(place, good, norm):
         ("interval", 0.896, "L2", 1e-3),
         ("interval", 0.489, "H1", 1e-2),
         ("triangle", 0.26, "L2", 5e-3),
+        ("triangle", 0.427, "H1", 1e-2),
         ("triangle", 0.5, "H1", 1e-6),
     ],
 )
@@ -326,6 +335,17 @@ def test_a_cusp_in_the_wall_s_values_just_beside_a_vertex():
     assert true < 1e-2
 
 
+def test_the_maximum_norm_holds_at_a_cusp_in_the_wall_s_values():
+    def exact(x):
+        along = x[:, 0] - 0.81
+        return torch.hypot(along, x[:, 1]) ** 0.25 * (torch.atan2(x[:, 1].abs(), along) / 4).cos()
+
+    coarse = mesh.create_unit_square(COMM, 2, 2)
+    result = dnn.adapt(lambda *plan: diffusion(*plan, exact), coarse, 0.1, norm="max")
+    at_tip = result.network([[0.81, 0.0]]).abs() / exact(torch.ones(1, 2))
+    assert at_tip.item() < min(0.1, 2 * result.error)
+
+
 def test_two_singular_walls_that_meet():
     def f(x):
         return torch.xlogy(x, x).sum(1)
@@ -354,6 +374,14 @@ def test_each_side_of_a_slit_keeps_its_values():
     assert_honest(result, 2e-2, true_error(result.function, f))
     again = dnn.approximate(result.network, meshes.from_arrays(COMM, "triangle", x, cells), 5e-2)
     assert true_error(again.function, f) < 7e-2
+
+
+def test_the_maximum_norm_of_a_relu_network():
+    layers = nn.Linear(2, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2)
+    mlp = nn.Sequential(*layers)
+    result = dnn.approximate(mlp, mesh.create_unit_square(COMM, 2, 2), 5e-3, norm="max")
+    x = torch.rand(200_000, 2)
+    assert (result.network(x) - mlp(x)).norm(dim=1).max() < 5e-3 * mlp(x).norm(dim=1).max()
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
@@ -492,5 +520,10 @@ def test_refusals():
     part = dnn.to_torch(solve(mesh.create_unit_square(COMM, 1, 1), 1))
     with pytest.raises(ValueError, match=r'set f\.outside = "nearest"'):
         dnn.approximate(part, coarse, 1e-2)
+    u = solve(coarse, 1)
+    with pytest.raises(TypeError, match="named fields"):
+        dnn.approximate(dnn.to_torch({"u": u, "v": u}), coarse, 1e-2)
+    with pytest.raises(TypeError, match="list of fields"):
+        dnn.approximate(dnn.to_torch([u, u]), coarse, 1e-2)
     part.outside = "nearest"
     assert dnn.approximate(part, coarse, 0.1, norm="L2").error <= 0.1

@@ -166,10 +166,11 @@ def test_bodies_that_differ():
         msh = meshes.box(COMM, "interval", 2, scale=length)
         return dnn.to_torch(fem.functionspace(msh, ("Lagrange", 1)), **options)
 
-    for b, covered in [(zero(0.92), 0.92), (zero(3), 1), (zero(0.5, outside="nearest"), 1)]:
-        assert dnn.distance(one, b).item() == pytest.approx(math.sqrt(covered), rel=0.01)
+    for b in zero(3), zero(0.5, outside="nearest"):
+        assert dnn.distance(one, b).item() == pytest.approx(1, rel=0.01)
     for error, message, call in [
         (ValueError, r"5\d% of the first", lambda: dnn.distance(one, zero(0.45))),
+        (ValueError, "of the first", lambda: dnn.distance(one, zero(0.92))),
         (ValueError, "in 2D", lambda: dnn.distance(one, parabola("triangle", 1))),
         (ValueError, "norm must be", lambda: dnn.distance(one, one, "max")),
         (TypeError, "needs the argument t", lambda: dnn.distance(one, one, t=0.0)),
@@ -189,10 +190,24 @@ def test_a_body_at_rest_does_not_follow_another_s_zero_displacement():
             dnn.distance(*pair, "H1").backward()
 
 
-def test_a_missing_strip_is_not_left_out():
+@pytest.mark.parametrize(("cells", "width"), [(8, 0.92), (2, 0.95), (2, 0.995)])
+def test_a_missing_strip_is_not_left_out(cells, width):
     whole = parabola("triangle", 20)
     with pytest.raises(ValueError, match="lies outside the second's mesh"):
-        dnn.distance(whole, parabola("triangle", 8, scale=(0.92, 1)))
+        dnn.distance(whole, parabola("triangle", cells, scale=(width, 1)))
+
+
+def test_the_slivers_between_two_meshes_of_a_curved_body_are_left_out():
+    def quarter_ring(x):
+        return (1 + x[:, :1]) * np.c_[np.cos(np.pi / 2 * x[:, 1]), np.sin(np.pi / 2 * x[:, 1])]
+
+    fine, coarse = (meshes.box(COMM, "triangle", n, warp=quarter_ring) for n in (16, 3))
+    one = dnn.to_torch(function(fine, lambda x: 1 + 0 * x[0]))
+    zero = dnn.to_torch(fem.functionspace(coarse, ("Lagrange", 1)))
+    # The coarse polygon within the outer arc, without the fine one within the inner arc.
+    shared = 4 * 3 / 2 * np.sin(np.pi / 6) - 16 / 2 * np.sin(np.pi / 32)
+    for pair in (one, zero), (zero, one):
+        assert dnn.distance(*pair).item() == pytest.approx(math.sqrt(shared), rel=0.01)
 
 
 def test_a_kink_that_moves_has_the_right_derivative_or_none():

@@ -30,13 +30,10 @@ from dolfinx_nn._models.model import Model, Moved
 from dolfinx_nn._models.moving_rules import carried
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._models.series import Series
+from dolfinx_nn._models.slivers import MOST_UNCOVERED, beyond_slivers
 from dolfinx_nn._models.smoothness import Smoothness
 from dolfinx_nn._models.sources import Steps, perturbed, sources_of
 
-_MOST_UNCOVERED = 0.1
-"""Two meshes of one curved body differ by less: an octagon lacks a tenth of its disc."""
-_WIDEST_GAP = 0.25
-"""As a share of the longest cell: a chord of a quarter circle misses the arc by less."""
 _COVERAGE_POINTS = 4096
 _NEAREST = Outside("nearest")
 _TRIAL_POINTS = 64
@@ -311,14 +308,11 @@ class _SquaredDifference:
         drawn = region.sample(count, False, np.random.default_rng(0))
         x, weights = (torch.from_numpy(array).to(self._a.device) for array in drawn[:2])
         lost = self._left_out(self._in_other(b, x)).to(x.device)
-        mesh = self.meshes[1].mesh
-        longest = np.linalg.norm(np.ptp(mesh.x[mesh.nodes], axis=1), axis=1).max(initial=0.0)
-        (reach,) = self.ranks.agree("a distance", _WIDEST_GAP * longest)
-        is_far = self.meshes[1].locate(x, NAN._replace(tolerance=reach), b.device).lost.to(x.device)
-        sums = [weights[lost].sum(), weights[lost & is_far].sum(), weights.sum()]
+        is_far = beyond_slivers(self.meshes[1], x[lost], self.ranks, b.device)
+        sums = [weights[lost].sum(), weights[lost][is_far].sum(), weights.sum()]
         missing, far, whole = self.ranks.total(torch.stack(sums))
         share = float(missing / whole)
-        if share > _MOST_UNCOVERED or far > 0:
+        if share > MOST_UNCOVERED or far > 0:
             raise ValueError(
                 f"About {100 * share:.3g}% of the first model's body lies outside the second's "
                 "mesh, in more than slivers. If both mesh one curved shape, give the second a "

@@ -48,3 +48,8 @@ def test_one_rank_with_wrong_values_stops_all():
 
     with pytest.raises(ValueError, match="not finite"):
         dnn.adapt(wrong, meshes.lshape(COMM, 2), 1e-2)
+
+
+def test_a_field_that_differs_between_the_ranks_is_refused():
+    with pytest.raises(ValueError, match="differs between the ranks"):
+        dnn.approximate(lambda x: x[:, 0] + COMM.rank, meshes.lshape(COMM, 2), 1e-2)

@@ -106,7 +106,7 @@ class Finish:
         if checked.error <= NEAR_MISS * self._tol:
             goals = (self._estimate_for(aim, checked) for aim in AIMS)
             plans += [trial.strategy.refined(trial.degree, goal) for goal in goals]
-        plans.append(points.separating(trial.plan, self._reference.zoomed_at))
+        plans += points.around(trial.plan, self._reference.zoomed_at)
         for plan in plans:
             if corrected := self._passing(plan, trial.degree):
                 return corrected

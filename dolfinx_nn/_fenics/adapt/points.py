@@ -19,13 +19,20 @@ MOST_STEPS = 20
 """So many lead to about 1e-12 of a cell, near the limit of its coordinates."""
 SETTLED = 0.1
 """Solves agree if they differ by less than this share of ``tol``."""
+LEAST_SHARE = 0.01
+"""Where data jump, these steps cannot vouch for an error below this share of ``tol``."""
+GROWS = 2
+"""The steps end if their change has grown by this factor, and rounding can explain that."""
 HIDDEN_SHARE = 0.03
 """The strip between a vertex and the first quadrature point may hide this share of ``tol``."""
 ROUNDINGS = 1000
 """A cell of length h in a body of length L spoils a solve by about so many roundings times L/h."""
-NEIGHBOURS = 7
+NEIGHBOURS = 21
+"""A cell is compared with so many of the nearest, itself included."""
+AS_LARGE = 0.9
+"""Cells that differ by less than this factor count as equally large."""
 STANDS_OUT = 8
-"""A jump shows so many times more in its cell than in most of those neighbours."""
+"""A jump shows so many times more in its cell than in most of those."""
 
 
 class Zoom(NamedTuple):
@@ -61,23 +68,29 @@ def at_jumps(solves: Solves, trial: Trial, tol: float) -> Zoom:
     Quadrature's error at a jump is erratic. So two solves may agree by chance, and both be wrong.
     """
     shortest = ROUNDINGS * trial.network.space.mesh.eps * trial.plan.diameters.sum() / tol
-    centres = trial.plan.centres[:0]
+    zoom = Zoom(trial, trial.plan.centres[:0])
     earlier: list[Trial] = []
-    change = 0.0
+    least_change = np.inf
     for _ in range(MOST_STEPS):
+        trial = zoom.trial
         hidden = kinks.strips_of(solves.comm, trial).doubtful.max(axis=1)
         can_shrink = trial.plan.diameters > shortest
         may_hide = can_shrink & (hidden > HIDDEN_SHARE * tol)
         suspects = may_hide | (can_shrink & holds_jump(trial))
         plan = trial.plan.shrunk(suspects, HALVINGS)
-        agrees = len(earlier) == 2 and change < SETTLED * tol and not may_hide.any()
+        agrees = len(earlier) == 2 and zoom.pollution < SETTLED * tol and not may_hide.any()
         if agrees or plan.equals(trial.plan):
             break
-        centres = np.vstack([centres, trial.plan.centres[suspects]])
         earlier = [*earlier[-1:], trial]
-        trial = solves.trial(plan, trial.degree)
-        change = max(solves.change(trial, other) for other in earlier)
-    return Zoom(trial, centres, change + rounding.within_line(solves, trial))
+        finer = solves.trial(plan, trial.degree)
+        change = max(LEAST_SHARE * tol, *(solves.change(finer, other) for other in earlier))
+        by_rounding = rounding.CONTRAST * rounding.within_line(solves, finer)
+        if GROWS * least_change < change < by_rounding:
+            break
+        if len(earlier) == 2:
+            least_change = min(change, least_change)
+        zoom = Zoom(finer, np.vstack([zoom.centres, trial.plan.centres[suspects]]), change)
+    return zoom._replace(pollution=zoom.pollution + rounding.within_line(solves, zoom.trial))
 
 
 def holds_jump(trial: Trial) -> Mask:
@@ -85,16 +98,24 @@ def holds_jump(trial: Trial) -> Mask:
     found = trial.found
     centres = trial.plan.centres
     _, nearby = KDTree(centres).query(centres, np.arange(min(NEIGHBOURS, len(centres))) + 1)
-    usual = np.median(found.errors[nearby], axis=1)
+    errors = found.errors[nearby]
+    # Any large cell stands out among small ones, but not from another large one.
+    diameters = trial.plan.diameters[nearby]
+    is_as_large = diameters[:, 1:] > AS_LARGE * diameters[:, :1]
+    among_large = errors[:, 1:].min(axis=1, where=is_as_large, initial=np.inf)
+    usual = np.maximum(np.median(errors, axis=1), np.nan_to_num(among_large, posinf=0))
     return ~found.is_rounding & (found.errors > STANDS_OUT**found.power * usual)
 
 
-def separating(plan: Plan, points: Floats) -> Plan:
-    """The plan, shrunk until no cell has two of these points within half its diameter."""
-    tree = KDTree(np.unique(points, axis=0))
+def around(plan: Plan, centres: Floats) -> tuple[Plan, Plan]:
+    """Two plans with small cells where a zoom had them.
+
+    In the first, no cell has two of its centres within half a diameter. The second is a step finer.
+    """
+    tree = KDTree(np.unique(centres, axis=0))
     while True:
         counts = tree.query_ball_point(plan.centres, plan.diameters / 2, return_length=True)
         shrunk = plan.shrunk(counts > 1)
         if shrunk.equals(plan):
-            return plan
+            return plan, plan.shrunk(counts > 0)
         plan = shrunk
