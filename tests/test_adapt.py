@@ -283,6 +283,33 @@ def test_a_source_that_steps_within_the_cells_or_on_a_facet(cell, place, norm, t
     assert place != 0.5 or dofs(result) < 200
 
 
+@pytest.mark.parametrize(("end", "norm"), [(0.745, "L2"), (0.628, "H1")])
+def test_a_wall_s_flux_that_ends_just_beside_a_new_vertex(end, norm):
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree))
+        w, v, x = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.SpatialCoordinate(msh)
+        bottom = mesh.locate_entities_boundary(msh, 1, lambda x: x[1] == 0)
+        is_heated = ufl.And(ufl.FacetNormal(msh)[1] > 0.5, x[0] > fem.Constant(msh, end))
+        return LinearProblem(
+            ufl.inner(ufl.grad(w), ufl.grad(v)) * ufl.dx,
+            ufl.conditional(is_heated, 1.0, 0.0) * v * ufl.ds,
+            bcs=[fem.dirichletbc(0.0, fem.locate_dofs_topological(V, 1, bottom), V)],
+            petsc_options_prefix="flux_",
+            petsc_options=DIRECT,
+        ).solve()
+
+    result = dnn.adapt(solve, mesh.create_unit_square(COMM, 2, 2), 1e-2, norm=norm)
+    # All heat crosses each height y, so the mean there is (1 - end) y. Its error bounds the norm's.
+    x, weights = result.network.quadrature(12)
+    if norm == "L2":
+        found, exact = result.network(x), (1 - end) / 2
+    else:
+        found, exact = result.network.grad(x), 1 - end
+    size = (weights @ found.reshape(len(x), -1).square().sum(1)).sqrt()
+    mean = weights @ found.reshape(len(x), -1)[:, -1]
+    assert abs(mean - exact) / size < min(result.error, 5e-3)
+
+
 def test_a_faint_layer_that_is_far_thinner_than_the_cells():
     eps, height = 1e-7, 4e-5
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dolfinx_nn._core.space import Floats, Mask
-from dolfinx_nn._core.symbolic.tabulate import images
-from dolfinx_nn._fenics.adapt import kinks, points, rounding
+from dolfinx_nn._core.space import Floats
+from dolfinx_nn._fenics.adapt import jumps, kinks, points, rounding
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
+from dolfinx_nn._fenics.adapt.points import Zoom
 from dolfinx_nn._fenics.adapt.result import Adapted
 from dolfinx_nn._fenics.adapt.strategy import Strategy
 from dolfinx_nn._fenics.adapt.trials import Solution, Solves, Trial
@@ -35,20 +35,12 @@ MOST_REST = 2
 """The reference's own error counts for at most so many times its distance from the result."""
 POLLUTED = 3
 """An error of so many times the indicators' estimate does not come from the cells' own fit."""
-ERRATIC = 2
-"""Quadrature's error may then be so many times the change that smaller cells have made."""
-STEP_RATE = 2.5
-"""Between the power of the size with which an error falls at a step, 2, and in smooth cells."""
-CLEARLY_SMALLER = 0.6
-"""Only a cell of at most this share of the size can show that power."""
 POOR = 0.5
 """A reference needs smaller cells if its own error exceeds this share of what it measures."""
 NEGLIGIBLE = 0.01
-"""Errors below this share of ``tol`` need no explanation."""
+"""Errors below this share of ``tol`` need no explanation. Where data jump, they are not seen."""
 SETTLED = 0.03
 """Twice the layers may change the reference by this share of ``tol``."""
-WORST = 30
-"""The worst cells are those whose error is within this factor of the largest."""
 
 
 class Reference(NamedTuple):
@@ -99,21 +91,18 @@ class Check:
         solution = self._solves.solution(trial.plan, trial.degree)
         distances = self._solves.distances(finer, solution.network)
         if self._is_fit:
-            reference = self._beside_kinks(finer, 0.0)
+            reference = self._beside_kinks(Zoom(finer, zoom.centres[:0]))
         elif trial.plan.base.width == 2:
             reference = self._on_line(finer)
         else:
-            if not (is_deeper or self._is_polluted):
-                largest = max(float(distances.max()), self._solves.change(finer, trial))
-                explained = POLLUTED * trial.strategy.estimate
-                self._is_polluted = largest > max(explained, self._negligible)
-            self._is_polluted |= _resists_refinement(trial, finer)
-            reference = self._beside_kinks(*self._within_worst_cells(finer, distances))
+            self._look_for_jumps(trial, finer, float(distances.max()), is_deeper)
+            reference = self._beside_kinks(self._with_smaller_cells(finer, float(distances.max())))
         if reference.trial is not finer:
             distances = self._solves.distances(reference.trial, solution.network)
         from_afar = 0.0 if self._is_fit else _from_afar(trial, reference.trial, distances.max())
+        at_least = self._negligible if self._is_polluted else 0.0
         reference = reference._replace(
-            pollution=max(reference.pollution + by_layers, from_afar),
+            pollution=max(reference.pollution + by_layers, from_afar, at_least),
             zoomed_at=np.vstack([zoom.centres, reference.zoomed_at]),
             is_deeper=is_deeper,
         )
@@ -141,7 +130,7 @@ class Check:
         while tdim == 1 and cells * rounding.at_most(finer, 1 / cells) > self._tol:
             cells /= FEWER
             plan = graded.with_cells(cells)
-            if cells < FEWER or (points.holds_jump(finer) & ~finer.plan.is_graded).any():
+            if cells < FEWER or (jumps.holds_jump(finer) & ~finer.plan.is_graded).any():
                 break
             fewer = self._solves.trial(plan, degree, trial)
             if fewer.strategy.estimate > max(FEWER * finer.strategy.estimate, self._negligible):
@@ -165,30 +154,35 @@ class Check:
         return finer, change
 
     def _on_line(self, finer: Trial) -> Reference:
-        layered = self._beside_kinks(finer, 0.0)
-        finest, centres, pollution = points.at_jumps(self._solves, layered.trial, self._tol)
-        strips = self._strips(finest)
-        hidden = self._hidden(strips, finest.found.power)
+        layered = self._beside_kinks(Zoom(finer, finer.plan.centres[:0]))
+        finest, centres, pollution = jumps.on_line(self._solves, layered.trial, self._tol)
+        self._is_polluted |= finest is not layered.trial
+        hidden = self._hidden(self._strips(finest), finest.found.power)
         return Reference(finest, layered.pollution + pollution, hidden, layered.suspects, centres)
 
-    def _within_worst_cells(self, finer: Trial, distances: Floats) -> tuple[Trial, float]:
-        """If needed, a solve in which the worst cells are smaller, and the change that this makes.
+    def _look_for_jumps(self, trial: Trial, finer: Trial, distance: float, is_deeper: bool) -> None:
+        """Note whether the finer solve shows that data jump within cells."""
+        self._is_polluted |= jumps.resists_refinement(trial, finer)
+        self._is_polluted |= jumps.is_singular_by_chance(finer)
+        if not (is_deeper or self._is_polluted):
+            largest = max(distance, self._solves.change(finer, trial))
+            self._is_polluted = largest > max(POLLUTED * trial.strategy.estimate, self._negligible)
 
-        Quadrature's error is of first order in their size, so as much is left as has changed.
-        """
-        is_poor = finer.strategy.tail_at(finer.degree + 1) > POOR * max(distances.max(), self._tol)
-        may_pass = finer.strategy.estimate <= self._tol
-        if not ((self._is_polluted or is_poor) and may_pass):
-            return finer, 0.0
-        plan = finer.plan.shrunk(_worst_cells(finer))
-        if plan.equals(finer.plan):
-            return finer, 0.0
-        finest = self._solves.trial(plan, finer.degree)
-        margin = ERRATIC if self._is_polluted else 1
-        return finest, margin * self._solves.change(finest, finer)
+    def _with_smaller_cells(self, finer: Trial, distance: float) -> Zoom:
+        """A solve whose worst cells are smaller, if data jump or its own error is large."""
+        unchanged = Zoom(finer, finer.plan.centres[:0])
+        if finer.strategy.estimate > self._tol:
+            return unchanged
+        if self._is_polluted:
+            return jumps.in_body(self._solves, finer, self._tol)
+        if finer.strategy.tail_at(finer.degree + 1) <= POOR * max(distance, self._tol):
+            return unchanged
+        finest = self._solves.trial(finer.plan.shrunk(jumps.worst_cells(finer)), finer.degree)
+        return Zoom(finest, unchanged.centres, self._solves.change(finest, finer))
 
-    def _beside_kinks(self, finer: Trial, pollution: float) -> Reference:
+    def _beside_kinks(self, zoom: Zoom) -> Reference:
         """The reference, with layers at the facets where it has a kink if they change it."""
+        finer, centres, pollution = zoom
         strips = self._strips(finer)
         suspects = self._suspects(finer, strips)
         plan = kinks.with_layers_at_kinks(finer, strips, self._tol)
@@ -205,7 +199,7 @@ class Check:
             elif change > explained:
                 pollution += change
         hidden = self._hidden(strips, finer.found.power)
-        return Reference(finer, pollution, hidden, suspects, zoomed_at=suspects[:0])
+        return Reference(finer, pollution, hidden, suspects, centres)
 
     def _strips(self, trial: Trial) -> kinks.Strips:
         return kinks.strips_of(self._solves.comm, trial, self._is_fit)
@@ -220,9 +214,11 @@ class Check:
 
     def _suspects(self, finer: Trial, strips: kinks.Strips) -> Floats:
         hidden = strips.doubtful.max(axis=1)
-        is_suspect = _worst_cells(finer) | (hidden > max(hidden.max() / WORST, self._negligible))
+        is_suspect = jumps.worst_cells(finer) | (
+            hidden > max(hidden.max() / jumps.WORST, self._negligible)
+        )
         is_suspect &= not self._is_fit
-        return _centres(finer)[is_suspect]
+        return finer.centres[is_suspect]
 
     def _measured(self, solution: Solution, distances: Floats, reference: Reference) -> Adapted:
         finer = reference.trial
@@ -253,44 +249,3 @@ def _from_afar(trial: Trial, finer: Trial, distance: float) -> float:
     unexplained = math.sqrt(max(distance**2 - estimate**2, 0))
     gain = finer.strategy.tail_at(finer.degree + 1) / max(estimate, TINY)
     return unexplained * min(gain, POOR) ** 2
-
-
-def _resists_refinement(trial: Trial, finer: Trial) -> bool:
-    """Whether the finer solve's worst cell has gained little more than one with a jump would.
-
-    At a source's step, a cell's error in the values falls like the square of its size.
-    """
-    plan = finer.plan
-    errors = finer.found.errors * ~finer.found.is_rounding
-    # In layers, the errors fall slowly without any jump.
-    worst = int(np.argmax(errors))
-    is_at_point = plan.graded_cells[0][plan.graded[1].parents]
-    if not errors[worst] or plan.is_thin[worst] or is_at_point[worst]:
-        return False
-    cell = int(trial.network.locate(_centres(finer)[[worst]]))
-    before = trial.places[cell]
-    shrinking = plan.diameters[worst] / trial.plan.diameters[before]
-    if cell < 0 or shrinking > CLEARLY_SMALLER:
-        return False
-    power = finer.found.power
-    rate = STEP_RATE - max(field.order for field in finer.fields)
-    if power == 2:
-        rate += (plan.base.width - 1) / 2
-    return bool(
-        finer.found.errors[worst] > trial.found.errors[before] * shrinking ** (power * rate)
-    )
-
-
-def _centres(trial: Trial) -> Floats:
-    """Those of the graded cells, in the body as it is curved."""
-    mesh = trial.network.space.mesh
-    width = trial.plan.base.width
-    centres = images(mesh, np.full((1, width - 1), 1 / width)).reshape(-1, mesh.gdim)
-    return centres[np.argsort(trial.places)]
-
-
-def _worst_cells(trial: Trial) -> Mask:
-    """Among the graded cells, but for the thin ones at edges or facets."""
-    errors = trial.found.errors * ~trial.plan.is_thin
-    errors = errors ** (1 / trial.found.power)
-    return ~trial.found.is_rounding & (errors > errors.max() / WORST)

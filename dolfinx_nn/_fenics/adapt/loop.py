@@ -238,8 +238,7 @@ class Loop:
         factor = POLLUTED if is_stuck else MOST_CALIBRATION
         if result.error <= factor * estimate:
             return None
-        cells = trial.network.locate(reference.suspects).numpy()
-        plan = trial.plan.shrunk(trial.places[cells[cells >= 0]])
+        plan = trial.plan.shrunk(trial.cells_at(reference.suspects))
         if plan.equals(trial.plan) or not self._fits(plan, trial):
             return None
         return plan

@@ -136,6 +136,12 @@ class Base:
         return self.reduce(np.maximum, dimensions(self.width), -1)
 
     @cached_property
+    def is_coarse(self) -> Mask:
+        """The entities that are part of a coarse one of their own dimension."""
+        is_part = dimensions(self.width)[parent_columns(self.cells)] == dimensions(self.width)
+        return self.reduce(np.maximum, is_part, 0) > 0
+
+    @cached_property
     def edge_lengths(self) -> Floats:
         """``(cells, edges)``, in the order of their columns."""
         ends = edge_ends(self.width)
@@ -341,11 +347,15 @@ class Plan:
         return Base(*self.graded, self.base.limits).edge_lengths.max(axis=1)
 
     @cached_property
-    def facet_holders(self) -> Ints:
-        """``(graded cells, tdim + 1)``: the smallest base entity that holds each facet."""
+    def within(self) -> Ints:
+        """``(graded cells, columns)``: the smallest base entity that holds each of theirs."""
         _, cells = self.graded
-        within = parent_columns(cells)[:, facet_columns(self.base.width)]
-        return self.base.entities[cells.parents[:, None], within]
+        return self.base.entities[cells.parents[:, None], parent_columns(cells)]
+
+    @property
+    def facet_holders(self) -> Ints:
+        """``(graded cells, tdim + 1)``: the same for the facet opposite each vertex."""
+        return self.within[:, facet_columns(self.base.width)]
 
     @cached_property
     def _holders(self) -> Holders:

@@ -6,7 +6,7 @@ import numpy as np
 
 from dolfinx_nn._core.space import Ints, Mask
 from dolfinx_nn._fenics.adapt.indicators import Indicators
-from dolfinx_nn._fenics.adapt.plan import Plan, parent_columns
+from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.simplex import dimensions, edge_ends, members, sides
 
 NEAR = 0.8
@@ -40,10 +40,7 @@ class Targets(NamedTuple):
 def find_targets(plan: Plan, found: Indicators) -> Targets:
     """The plan's targets, and the entities at which the cells around have most of their error."""
     base = plan.base
-    _, cells = plan.graded
-    # For each entity of a graded cell, the smallest base entity that holds it.
-    within = base.entities[cells.parents[:, None], parent_columns(cells)]
-    is_target = plan.is_target | _elected(plan, within, found)
+    is_target = plan.is_target | _elected(plan, found)
     holders = base.holders(is_target, plan.layers)
     entities = np.flatnonzero(is_target)
 
@@ -59,12 +56,13 @@ def find_targets(plan: Plan, found: Indicators) -> Targets:
     fewest = np.where(members(base.width), at_vertices[:, None], at_vertices.max()).min(axis=2)
     layers = base.reduce(np.maximum, fewest, 0)[entities] * plan.is_target[entities]
     layers = np.maximum(layers, holders.layers[entities])
-    return Targets(entities, layers, touched(within), touched(base.entities))
+    return Targets(entities, layers, touched(plan.within), touched(base.entities))
 
 
-def _elected(plan: Plan, within: Ints, found: Indicators) -> Mask:
+def _elected(plan: Plan, found: Indicators) -> Mask:
     """The base entities at which the cells around have over half of their error."""
     base = plan.base
+    within = plan.within
     count = len(base.dimensions)
     is_part = base.dimensions[within] == dimensions(base.width)
     errors = np.broadcast_to(found.errors[:, None], within.shape)
@@ -77,9 +75,8 @@ def _elected(plan: Plan, within: Ints, found: Indicators) -> Mask:
     votes = np.bincount(within[voted], errors[voted], count)
     elected = votes > patches / 2
 
-    is_coarse = dimensions(base.width)[parent_columns(base.cells)] == dimensions(base.width)
     is_dominant = (base.dimensions == 0) & (votes > DOMINANT * found.errors.sum())
-    elected &= is_dominant | (base.reduce(np.maximum, is_coarse, 0) > 0)
+    elected &= is_dominant | base.is_coarse
     elected &= (base.dimensions < base.width - 1) & ~plan.is_target
     # A point that has proved smooth is left to bisection, down to the size that was tried.
     elected &= (plan.gradings["rate"] >= SMOOTH_RATE) | (plan.gradings["tried"] <= 0)

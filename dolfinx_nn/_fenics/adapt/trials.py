@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from dolfinx import fem
 from tqdm import tqdm
 
+from dolfinx_nn._core.evaluate.outside import Outside
 from dolfinx_nn._core.space import Floats, Ints
+from dolfinx_nn._core.symbolic.tabulate import images
 from dolfinx_nn._fenics.adapt import degrees, norms
 from dolfinx_nn._fenics.adapt.indicators import Indicators, indicators
 from dolfinx_nn._fenics.adapt.meshes import Mesher
@@ -43,6 +46,20 @@ class Trial(NamedTuple):
     places: Ints
     found: Indicators
     strategy: Strategy
+
+    @property
+    def centres(self) -> Floats:
+        """Those of the graded cells, in the body as it is curved."""
+        mesh = self.network.space.mesh
+        width = self.plan.base.width
+        centres = images(mesh, np.full((1, width - 1), 1 / width)).reshape(-1, mesh.gdim)
+        return centres[np.argsort(self.places)]
+
+    def cells_at(self, x: Floats) -> Ints:
+        """The graded cells that hold some points of the body."""
+        # Rounding may put a point of a thin cell outside.
+        points = self.network.search(torch.from_numpy(x), Outside("nearest"))
+        return self.places[points.cells.numpy()]
 
     def dofs(self, plan: Plan, degree: int) -> float:
         """Those of another solve. They are exact for Lagrange elements of one degree."""
