@@ -11,8 +11,8 @@ from mpi4py import MPI
 from torch import nn
 
 import dolfinx_nn as dnn
+from dolfinx_nn._fenics.adapt.base import descendants
 from dolfinx_nn._fenics.adapt.meshes import Mesher
-from dolfinx_nn._fenics.adapt.plan import descendants
 from support import fields, meshes
 from support.adaptive import DIRECT, assert_honest, corner, diffusion, kellogg, true_error, walls
 

@@ -23,8 +23,8 @@ NEARBY = 1.5
 def beyond_slivers(mesh: Domain, x: Tensor, ranks: Domain, device: torch.device) -> Tensor:
     """Which points outside a mesh are far from it, or beside a flat wall. Collective."""
     nodes = mesh.mesh.x[mesh.mesh.nodes]
-    longest = np.linalg.norm(np.ptp(nodes, axis=1), axis=1).max(initial=0.0)
-    longest, has_points = ranks.agree("a distance", longest, len(x) > 0)
+    own = np.linalg.norm(np.ptp(nodes, axis=1), axis=1).max(initial=0.0)
+    longest, has_points = ranks.agree("a distance", own, len(x) > 0)
     is_far = mesh.locate(x, NAN._replace(tolerance=WIDEST_GAP * longest), device).lost.to(x.device)
     if not has_points or mesh.tdim < x.shape[1]:
         return is_far

@@ -1,66 +1,19 @@
-"""Measure a solution's error against a reference solution, of one degree more on a finer mesh.
-
-That is Demkowicz's comparison. The reference must be far better than the solution, also where the
-cells' indicators understate the error: where a cell holds a singular point, or a jump of the data.
-Quadrature misplaces such a jump, which changes the solution in the whole body.
-"""
+"""Measure a solution's error against a reference solution. That is Demkowicz's comparison."""
 
 from __future__ import annotations
-
-import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from dolfinx_nn._core.space import Floats
-from dolfinx_nn._fenics.adapt import jumps, kinks, points, rounding
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
-from dolfinx_nn._fenics.adapt.points import Zoom
+from dolfinx_nn._fenics.adapt.reference import Reference, References
 from dolfinx_nn._fenics.adapt.result import Adapted
-from dolfinx_nn._fenics.adapt.strategy import Strategy
 from dolfinx_nn._fenics.adapt.trials import Solution, Solves, Trial
 from dolfinx_nn._fenics.adapt.truth import Truth, distance_from
 
-GAIN = 3
-"""The reference's mesh and degree are to make its own error so many times smaller."""
-NODES = 4000
-"""It has about so many nodes spread evenly, to see what the coarse cells have missed."""
-ZERO_NODES = 64_000
-"""The same if a sub-field is zero so far: all of it may lie in a peak between the nodes."""
-FEWER = 4
-"""The factor by which those nodes are thinned out on a line, if their rounding may matter."""
 MOST_REST = 2
 """The reference's own error counts for at most so many times its distance from the result."""
-POLLUTED = 3
-"""An error of so many times the indicators' estimate does not come from the cells' own fit."""
-POOR = 0.5
-"""A reference needs smaller cells if its own error exceeds this share of what it measures."""
-NEGLIGIBLE = 0.01
-"""Errors below this share of ``tol`` need no explanation. Where data jump, they are not seen."""
-SETTLED = 0.03
-"""Twice the layers may change the reference by this share of ``tol``."""
-
-
-class Reference(NamedTuple):
-    """The finer solve, with what its indicators do not show.
-
-    Attributes:
-        trial: The solve.
-        pollution: Its error from misplaced jumps and strong singularities, by further solves.
-        in_strips: The error that jumps just beside its facets can hide.
-        suspects: ``(n, gdim)``: the centres of its cells in which data may jump.
-        zoomed_at: Those of the cells that were shrunk to close in on single points.
-        is_deeper: Whether it has needed far more layers than the indicators asked for.
-    """
-
-    trial: Trial
-    pollution: float
-    in_strips: float
-    suspects: Floats
-    zoomed_at: Floats
-    is_deeper: bool = False
 
 
 class Check:
@@ -68,44 +21,13 @@ class Check:
 
     def __init__(self, solves: Solves, tol: float, truth: Truth | None) -> None:
         self._solves = solves
-        self._tol = tol
         self._truth = truth
-        # A fit has no quadrature of its own.
-        self._is_fit = truth is not None
-        # Quadrature errs at random. So once a check has seen that, later ones may agree by chance.
-        self._is_polluted = False
-        # Whether data may well jump beside a facet.
-        self._is_off_facets = False
+        self._references = References(solves, tol, is_fit=truth is not None)
 
     def __call__(self, trial: Trial) -> tuple[Adapted, Reference]:
         """The solution of a trial's plan and degree, and a new reference that gives its error."""
-        aim = max(self._tol, trial.strategy.estimate)
-        zoom = points.at_singularities(self._solves, self._finer(trial), aim)
-        finer, by_layers = self._deepened(zoom.trial, Strategy.within_thin_layers)
-        if all(field.norm == "L2" for field in finer.fields):
-            finer, by_corners = self._deepened(finer, Strategy.within_corners)
-            by_layers += by_corners
-        if not self._is_fit:
-            by_layers += rounding.at_free_facets(self._solves, finer)
-        is_deeper = finer is not zoom.trial
         solution = self._solves.solution(trial.plan, trial.degree)
-        distances = self._solves.distances(finer, solution.network)
-        if self._is_fit:
-            reference = self._beside_kinks(Zoom(finer, zoom.centres[:0]))
-        elif trial.plan.base.width == 2:
-            reference = self._on_line(finer)
-        else:
-            self._look_for_jumps(trial, finer, float(distances.max()), is_deeper)
-            reference = self._beside_kinks(self._with_smaller_cells(finer, float(distances.max())))
-        if reference.trial is not finer:
-            distances = self._solves.distances(reference.trial, solution.network)
-        from_afar = 0.0 if self._is_fit else _from_afar(trial, reference.trial, distances.max())
-        at_least = self._negligible if self._is_polluted else 0.0
-        reference = reference._replace(
-            pollution=max(reference.pollution + by_layers, from_afar, at_least),
-            zoomed_at=np.vstack([zoom.centres, reference.zoomed_at]),
-            is_deeper=is_deeper,
-        )
+        reference, distances = self._references(trial, solution.network)
         return self._measured(solution, distances, reference), reference
 
     def again(self, plan: Plan, degree: int, reference: Reference) -> Adapted:
@@ -113,112 +35,6 @@ class Check:
         solution = self._solves.solution(plan, degree)
         distances = self._solves.distances(reference.trial, solution.network)
         return self._measured(solution, distances, reference)
-
-    @property
-    def _negligible(self) -> float:
-        return NEGLIGIBLE * self._tol
-
-    def _finer(self, trial: Trial) -> Trial:
-        degree = trial.degree
-        tdim = trial.plan.base.width - 1
-        graded = trial.strategy.finer(degree + 1, GAIN)
-        nodes = NODES if trial.sizes.all() else ZERO_NODES
-        cells = nodes * math.factorial(tdim) / (degree + 1) ** tdim
-        plan = graded.with_cells(cells)
-        finer = trial if plan.equals(trial.plan) else self._solves.trial(plan, degree, trial)
-        # On a line, the rounding of so many cells adds up. Fewer see all that is smooth in these.
-        while tdim == 1 and cells * rounding.at_most(finer, 1 / cells) > self._tol:
-            cells /= FEWER
-            plan = graded.with_cells(cells)
-            if cells < FEWER or (jumps.holds_jump(finer) & ~finer.plan.is_graded).any():
-                break
-            fewer = self._solves.trial(plan, degree, trial)
-            if fewer.strategy.estimate > max(FEWER * finer.strategy.estimate, self._negligible):
-                break
-            finer = fewer
-        return finer
-
-    def _deepened(
-        self, finer: Trial, deepen: Callable[[Strategy], Plan | None]
-    ) -> tuple[Trial, float]:
-        """A solve with as many layers as still change it, and the last change if they ran out."""
-        change = 0.0
-        while (plan := deepen(finer.strategy)) is not None:
-            deeper = self._solves.trial(plan, finer.degree, finer)
-            change = self._solves.change(deeper, finer)
-            grows = deeper.strategy.shown_at_facets > finer.strategy.shown_at_facets
-            explained = finer.strategy.tail_at(finer.degree + 1)
-            if not grows and change < max(explained, SETTLED * self._tol):
-                return finer, 0.0
-            finer = deeper
-        return finer, change
-
-    def _on_line(self, finer: Trial) -> Reference:
-        layered = self._beside_kinks(Zoom(finer, finer.plan.centres[:0]))
-        finest, centres, pollution = jumps.on_line(self._solves, layered.trial, self._tol)
-        self._is_polluted |= finest is not layered.trial
-        hidden = self._hidden(self._strips(finest), finest.found.power)
-        return Reference(finest, layered.pollution + pollution, hidden, layered.suspects, centres)
-
-    def _look_for_jumps(self, trial: Trial, finer: Trial, distance: float, is_deeper: bool) -> None:
-        """Note whether the finer solve shows that data jump within cells."""
-        self._is_polluted |= jumps.resists_refinement(trial, finer)
-        self._is_polluted |= jumps.is_singular_by_chance(finer)
-        if not (is_deeper or self._is_polluted):
-            largest = max(distance, self._solves.change(finer, trial))
-            self._is_polluted = largest > max(POLLUTED * trial.strategy.estimate, self._negligible)
-
-    def _with_smaller_cells(self, finer: Trial, distance: float) -> Zoom:
-        """A solve whose worst cells are smaller, if data jump or its own error is large."""
-        unchanged = Zoom(finer, finer.plan.centres[:0])
-        if finer.strategy.estimate > self._tol:
-            return unchanged
-        if self._is_polluted:
-            return jumps.in_body(self._solves, finer, self._tol)
-        if finer.strategy.tail_at(finer.degree + 1) <= POOR * max(distance, self._tol):
-            return unchanged
-        finest = self._solves.trial(finer.plan.shrunk(jumps.worst_cells(finer)), finer.degree)
-        return Zoom(finest, unchanged.centres, self._solves.change(finest, finer))
-
-    def _beside_kinks(self, zoom: Zoom) -> Reference:
-        """The reference, with layers at the facets where it has a kink if they change it."""
-        finer, centres, pollution = zoom
-        strips = self._strips(finer)
-        suspects = self._suspects(finer, strips)
-        plan = kinks.with_layers_at_kinks(finer, strips, self._tol)
-        if not plan.equals(finer.plan):
-            layered = self._solves.trial(plan, finer.degree)
-            strips = self._strips(layered)
-            change = self._solves.change(layered, finer)
-            noise = rounding.of_new_layers(layered, finer.plan)
-            explained = max(finer.strategy.tail_at(finer.degree + 1), noise)
-            self._is_off_facets |= change > max(POLLUTED * explained, self._negligible)
-            if change > max(explained, kinks.HIDDEN_SHARE * self._tol):
-                finer = layered
-                suspects = np.vstack([suspects, self._suspects(finer, strips)])
-            elif change > explained:
-                pollution += change
-        hidden = self._hidden(strips, finer.found.power)
-        return Reference(finer, pollution, hidden, suspects, centres)
-
-    def _strips(self, trial: Trial) -> kinks.Strips:
-        return kinks.strips_of(self._solves.comm, trial, self._is_fit)
-
-    def _hidden(self, strips: kinks.Strips, power: int) -> float:
-        """What the strips can hide. Steps are trusted while layers have found none misplaced."""
-        of_kinks = float(np.linalg.norm(strips.doubtful[~strips.is_step], power))
-        of_steps = float(np.linalg.norm(strips.doubtful[strips.is_step], power))
-        if not self._is_off_facets:
-            of_steps = min(of_steps, kinks.HIDDEN_SHARE * self._tol)
-        return max(of_kinks, of_steps)
-
-    def _suspects(self, finer: Trial, strips: kinks.Strips) -> Floats:
-        hidden = strips.doubtful.max(axis=1)
-        is_suspect = jumps.worst_cells(finer) | (
-            hidden > max(hidden.max() / jumps.WORST, self._negligible)
-        )
-        is_suspect &= not self._is_fit
-        return finer.centres[is_suspect]
 
     def _measured(self, solution: Solution, distances: Floats, reference: Reference) -> Adapted:
         finer = reference.trial
@@ -237,15 +53,3 @@ class Check:
         by_number = {field.number: own for field, own in zip(finer.fields, errors.tolist())}
         tags = solution.refinement[1:]
         return Adapted(solution.function, net, error, by_number, self._solves.history, *tags)
-
-
-def _from_afar(trial: Trial, finer: Trial, distance: float) -> float:
-    """The finer solve's error that other cells cause, as where a joint's error turns a whole arm.
-
-    The trial's is the part of its distance that the indicators miss. By duality, such an error
-    falls like the square of theirs.
-    """
-    estimate = trial.strategy.estimate
-    unexplained = math.sqrt(max(distance**2 - estimate**2, 0))
-    gain = finer.strategy.tail_at(finer.degree + 1) / max(estimate, TINY)
-    return unexplained * min(gain, POOR) ** 2

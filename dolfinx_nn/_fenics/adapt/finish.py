@@ -13,9 +13,10 @@ import numpy as np
 
 from dolfinx_nn._core.space import Floats
 from dolfinx_nn._fenics.adapt import degrees, points
-from dolfinx_nn._fenics.adapt.check import Check, Reference
+from dolfinx_nn._fenics.adapt.check import Check
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
+from dolfinx_nn._fenics.adapt.reference import Reference
 from dolfinx_nn._fenics.adapt.result import Adapted
 from dolfinx_nn._fenics.adapt.strategy import Strategy
 from dolfinx_nn._fenics.adapt.trials import Trial

@@ -91,7 +91,7 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
     """
     most_nodes = MOST_GROWTH * trial.plan.nodes(trial.degree)
     smallest = SMALL_ENOUGH * tol * trial.plan.base.diameter
-    zoom = Zoom(trial, trial.plan.centres[:0])
+    zoom = Zoom.none(trial)
     suspects = worst_cells(trial)
     for step in range(MOST_STEPS):
         trial = zoom.trial
@@ -119,7 +119,7 @@ def on_line(solves: Solves, trial: Trial, tol: float) -> Zoom:
     Quadrature's error at a jump is erratic. So two solves may agree by chance, and both be wrong.
     """
     shortest = ROUNDINGS * trial.network.space.mesh.eps * trial.plan.diameters.sum() / tol
-    zoom = Zoom(trial, trial.plan.centres[:0])
+    zoom = Zoom.none(trial)
     earlier: list[Trial] = []
     least_change = np.inf
     for _ in range(MOST_STEPS):

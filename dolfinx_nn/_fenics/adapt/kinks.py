@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from dolfinx_nn._core.space import Floats, Ints, Mask
 from dolfinx_nn._fenics.adapt import rounding
+from dolfinx_nn._fenics.adapt.base import SIGMA, Base, descendants, parent_columns
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.norms import CellRule, Norm, for_each_cell, length
-from dolfinx_nn._fenics.adapt.plan import SIGMA, Base, Plan, descendants, parent_columns
+from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.simplex import dimensions, facet_centres, facet_columns, members
 from dolfinx_nn._fenics.adapt.trials import Trial
 

@@ -10,10 +10,11 @@ import math
 import numpy as np
 
 from dolfinx_nn._fenics.adapt import degrees
-from dolfinx_nn._fenics.adapt.check import NODES, POLLUTED, Check, Reference
+from dolfinx_nn._fenics.adapt.check import Check
 from dolfinx_nn._fenics.adapt.finish import Finish, LastStep
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
+from dolfinx_nn._fenics.adapt.reference import NODES, POLLUTED, Reference
 from dolfinx_nn._fenics.adapt.result import Adapted, ToleranceError
 from dolfinx_nn._fenics.adapt.strategy import TRUSTED
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial

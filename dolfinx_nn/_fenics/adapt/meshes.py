@@ -4,7 +4,8 @@ import numpy as np
 from dolfinx.mesh import Mesh, MeshTags
 
 from dolfinx_nn._core.space import Floats, Ints, Mask
-from dolfinx_nn._fenics.adapt.plan import Limits, Plan, descendants
+from dolfinx_nn._fenics.adapt.base import Limits, descendants
+from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.simplex import dimensions
 from dolfinx_nn._fenics.compat import coordinate_maps
 from dolfinx_nn._fenics.refine.build import build

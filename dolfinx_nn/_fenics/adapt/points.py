@@ -3,7 +3,7 @@
 Each step divides the size of a few cells by four, so the check can afford many of them.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -30,6 +30,11 @@ class Zoom(NamedTuple):
     trial: Trial
     centres: Floats
     pollution: float = 0.0
+
+    @classmethod
+    def none(cls, trial: Trial) -> Self:
+        """The solve before any step."""
+        return cls(trial, trial.plan.centres[:0])
 
 
 def at_singularities(solves: Solves, trial: Trial, tol: float) -> Zoom:

@@ -13,7 +13,8 @@ from scipy.spatial import KDTree
 from dolfinx_nn._core.evaluate.outside import Outside
 from dolfinx_nn._core.space import Floats, Mask
 from dolfinx_nn._core.symbolic.tabulate import images
-from dolfinx_nn._fenics.adapt.plan import SIGMA, Base, Plan
+from dolfinx_nn._fenics.adapt.base import SIGMA, Base
+from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.simplex import facet_centres
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial
 

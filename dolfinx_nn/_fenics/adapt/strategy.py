@@ -7,8 +7,9 @@ module predicts the error after each of those steps, and ``steps.py`` chooses am
 import numpy as np
 
 from dolfinx_nn._core.space import Floats, Ints, Mask
+from dolfinx_nn._fenics.adapt.base import SIGMA
 from dolfinx_nn._fenics.adapt.indicators import SLOWEST_DECAY, TINY, Indicators
-from dolfinx_nn._fenics.adapt.plan import SIGMA, Plan
+from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.steps import STEPS, Steps
 from dolfinx_nn._fenics.adapt.targets import SLOW, SMOOTH_RATE, find_targets
 
