@@ -110,6 +110,7 @@ def test_a_peak_between_the_nodes_of_the_coarse_mesh(background):
     result = dnn.approximate(f, mesh.create_unit_square(COMM, 1, 1), 3e-2)
     assert result.network([[0.61, 0.13]]).item() == pytest.approx(1 + 0.61 * background, abs=0.02)
     assert_honest(result, 3e-2, true_error(result.function, f, power=1))
+    assert dofs(result) < 2000
 
 
 def test_each_sub_field_meets_the_tolerance():

@@ -50,6 +50,7 @@ def test_one_rank_with_wrong_values_stops_all():
         dnn.adapt(wrong, meshes.lshape(COMM, 2), 1e-2)
 
 
+@pytest.mark.skipif(COMM.size == 1, reason="It needs two ranks.")
 def test_a_field_that_differs_between_the_ranks_is_refused():
     with pytest.raises(ValueError, match="differs between the ranks"):
         dnn.approximate(lambda x: x[:, 0] + COMM.rank, meshes.lshape(COMM, 2), 1e-2)

@@ -26,6 +26,19 @@ def test_a_flux_through_the_boundary():
     assert COMM.allreduce(weights.sum().item()) == pytest.approx(4, rel=1e-13)
 
 
+def test_a_distance_leaves_out_slivers_but_no_strip():
+    def shard(n, **options):
+        V = fem.functionspace(meshes.box(COMM, "triangle", n, **options), ("Lagrange", 1))
+        return dnn.to_torch(V, gather=False)
+
+    def arch(x):
+        return x + [0, 0.1] * x[:, 1:] * np.sin(np.pi * x[:, :1])
+
+    assert dnn.distance(shard(8, warp=arch), shard(2, warp=arch)) == 0
+    with pytest.raises(ValueError, match="more than slivers"):
+        dnn.distance(shard(8), shard(1, scale=(0.95, 1)))
+
+
 def test_distances():
     u = parabola("triangle", 4)
     shard, whole = dnn.to_torch(u, gather=False), dnn.to_torch(u)

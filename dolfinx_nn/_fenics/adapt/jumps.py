@@ -95,8 +95,8 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
     suspects = worst_cells(trial)
     for step in range(MOST_STEPS):
         trial = zoom.trial
-        suspects |= holds_jump(trial) & ~trial.plan.is_thin
-        suspects &= trial.plan.diameters > smallest
+        stands_out = holds_jump(trial) & ~trial.plan.is_thin
+        suspects = (suspects | stands_out) & (trial.plan.diameters > smallest)
         for halvings in range(HALVINGS, 0, -1):
             plan = trial.plan.shrunk(suspects, halvings)
             fits = plan.nodes(trial.degree) <= most_nodes
@@ -107,7 +107,7 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
         finer = solves.trial(plan, trial.degree)
         # That error is of first order in the size: of a change, 1 / (2^halvings - 1) is left.
         left = ERRATIC * solves.change(finer, trial) / (2**halvings - 1)
-        centres = np.vstack([zoom.centres, trial.plan.centres[suspects]])
+        centres = np.vstack([zoom.centres, trial.plan.centres[suspects & stands_out]])
         zoom = Zoom(finer, centres, max(left, zoom.pollution / ERRATIC / 2**halvings))
         suspects = worst_cells(finer, suspects[trial.cells_at(finer.centres)])
     return zoom

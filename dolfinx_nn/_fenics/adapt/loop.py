@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from dolfinx_nn._fenics.adapt import degrees
+from dolfinx_nn._fenics.adapt import degrees, jumps, points
 from dolfinx_nn._fenics.adapt.check import Check
 from dolfinx_nn._fenics.adapt.finish import Finish, LastStep
 from dolfinx_nn._fenics.adapt.indicators import TINY
@@ -106,13 +106,13 @@ class Loop:
                 if (chosen := self._chosen_by_check(result, trial, reference)) is not None:
                     trial = chosen
                     continue
-                if self._has_stalled():
+                is_exact = all(own.found.is_rounding.all() for own in (trial, reference.trial))
+                if is_exact or self._has_stalled():
                     return STALLED
                 if reference.trial.strategy.estimate > trial.strategy.estimate:
-                    # The finer mesh has shown something new.
-                    trial = reference.trial
-                if self._seems_accurate(trial):
-                    self._calibration = result.error / max(trial.strategy.estimate, TINY)
+                    trial = self._with_new_feature(result, trial, reference.trial)
+                    continue
+                self._calibration = result.error / max(trial.strategy.estimate, TINY)
             following = self._next(trial)
             if isinstance(following, str):
                 obstacle = following
@@ -146,6 +146,16 @@ class Loop:
         self._savings = MOST_SAVINGS
         return chosen
 
+    def _with_new_feature(self, result: Adapted, trial: Trial, finer: Trial) -> Trial:
+        """A trial that sees what the finer solve has found, if possible with fewer cells."""
+        plan, _ = points.around(trial.plan, finer.plan.centres[jumps.worst_cells(finer)])
+        degree = trial.degree
+        if plan.equals(trial.plan) or plan.nodes(degree) > SAVING * finer.plan.nodes(degree):
+            return finer
+        self._last_step = None
+        local = self._try(plan, degree)
+        return local if self._solves.change(finer, local) < STUCK * result.error else finer
+
     def _fits(self, plan: Plan, trial: Trial) -> bool:
         """Whether ``max_dofs`` allows a plan at a trial's degree."""
         return trial.dofs(plan, trial.degree) <= self._max_dofs
@@ -155,7 +165,7 @@ class Loop:
 
     def _within_limit(self, result: Adapted) -> Adapted:
         if result.network.coefficients.numel() > self._max_dofs:
-            raise self._failure(f"That is more than max_dofs={self._max_dofs:,}.")
+            raise self._failure(f"Those DOFs are more than max_dofs={self._max_dofs:,}.")
         return result
 
     @property

@@ -24,7 +24,7 @@ class Zoom(NamedTuple):
     Attributes:
         trial: The solve.
         centres: ``(n, gdim)``: those of all the cells that the steps have shrunk.
-        pollution: The error that quadrature and rounding may have left in it.
+        pollution: The error that is left in it beyond what its indicators show.
     """
 
     trial: Trial
@@ -40,6 +40,7 @@ class Zoom(NamedTuple):
 def at_singularities(solves: Solves, trial: Trial, tol: float) -> Zoom:
     """Shrink the cells that may hide a singular point, until they cannot hide this error."""
     centres = trial.plan.centres[:0]
+    last_steps = [trial]
     for _ in range(MOST_STEPS):
         suspects = trial.strategy.hiding_points(trial.degree + 1, tol)
         plan = trial.plan.shrunk(suspects, HALVINGS)
@@ -47,7 +48,11 @@ def at_singularities(solves: Solves, trial: Trial, tol: float) -> Zoom:
             break
         centres = np.vstack([centres, trial.plan.centres[suspects]])
         trial = solves.trial(plan, trial.degree, trial)
-    return Zoom(trial, centres)
+        last_steps = [*last_steps[-2:], trial]
+    if trial.found.power == 2 or len(last_steps) == 1:
+        return Zoom(trial, centres)
+    # No cell shows the error at a cusp's tip. With r^(1/4), two steps leave as much as they gain.
+    return Zoom(trial, centres, solves.change(trial, last_steps[0]))
 
 
 def around(plan: Plan, centres: Floats) -> tuple[Plan, Plan]:

@@ -85,6 +85,7 @@ class References:
 
         pollution = reference.pollution + by_layers
         if not self._is_fit:
+            pollution += zoom.pollution
             pollution = max(pollution, _from_afar(trial, reference.trial, distances.max()))
         if self._is_polluted:
             pollution = max(pollution, self._negligible)
@@ -177,7 +178,11 @@ class References:
             return jumps.in_body(self._solves, finer, self._tol)
         if finer.strategy.tail_at(finer.degree + 1) <= POOR * max(distance, self._tol):
             return unchanged
-        finest = self._solves.trial(finer.plan.shrunk(jumps.worst_cells(finer)), finer.degree)
+        is_in_layers = finer.plan.graded_cells[1][finer.plan.graded[1].parents]
+        plan = finer.plan.shrunk(jumps.worst_cells(finer, ~is_in_layers))
+        if plan.equals(finer.plan):
+            return unchanged
+        finest = self._solves.trial(plan, finer.degree)
         return Zoom(finest, unchanged.centres, self._solves.change(finest, finer))
 
     def _beside_kinks(self, zoom: Zoom) -> Reference:

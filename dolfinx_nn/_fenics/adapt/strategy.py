@@ -182,6 +182,7 @@ class Strategy:
             most = MOST_SUSPECTS
         else:
             # The values' decay does not show a cusp. But their error falls slower than the size.
+            errors = is_candidate * self._found.errors ** (1 / power)
             scores = errors * ~self._found.is_rounding / plan.diameters
             hidden = HIDDEN_PEAK
             most = MOST_AT_PEAK
