@@ -3,7 +3,7 @@
 PYTHON ?= python3
 ENV ?= .env
 MICROMAMBA ?= $(or $(shell command -v micromamba),.micromamba/bin/micromamba)
-RANKS ?= 2 3
+RANKS ?= 3
 BENCH ?= $(filter-out gpu,$(patsubst benchmarks/bench_%.py,%,$(wildcard benchmarks/bench_*.py)))
 # Processes that share the serial tests.
 WORKERS ?= 2
@@ -18,7 +18,7 @@ SHARING := OMP_NUM_THREADS=1 MPIR_CVAR_CH4_PROGRESS_THROTTLE=1 \
     MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT=200
 FROM_CONDA_FORGE := --yes --prefix "$(PREFIX)" --override-channels --channel conda-forge
 
-.PHONY: demo test test-serial test-parallel test-install lint docs bench env env-dev
+.PHONY: demo test test-serial test-parallel test-slow test-install lint docs bench env env-dev
 .NOTPARALLEL:
 
 demo: env
@@ -27,7 +27,11 @@ demo: env
 test: test-serial test-parallel
 
 test-serial: env-dev
-	$(SHARING) $(RUN) python -m pytest -q --numprocesses $(WORKERS) --dist worksteal
+	$(SHARING) $(RUN) python -m pytest -q --numprocesses $(WORKERS) --dist worksteal -m "not slow"
+
+test-slow: env-dev
+	$(SHARING) $(RUN) python -m pytest -q --numprocesses $(WORKERS) -m slow
+	$(MAKE) test-parallel RANKS=2
 
 # `-m mpi4py` ends all ranks when one of them stops at a failure.
 test-parallel: env-dev

@@ -38,6 +38,7 @@ def test_demo(demo, tmp_path, run):
     assert (tmp_path / "out" / f"{demo.stem.removeprefix('demo_')}.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_the_cpu(run):
     """Without Inductor, which takes minutes for the search. Other tests compile with it."""
     run(DEMOS[0].parents[1] / "benchmarks" / "bench_gpu.py", "cpu", "1000", "100", "eager")

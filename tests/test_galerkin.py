@@ -205,7 +205,7 @@ assert abs(s({mu}, [0.5, 0.5]).sum() - {s(mu, [0.5, 0.5]).sum().item()}) < 1e-12
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("name", ["affine", "moving", "flow"])
+@pytest.mark.parametrize("name", ["affine", pytest.param("moving", marks=pytest.mark.slow), "flow"])
 def test_onnx(built, name, tmp_path):
     case, s = built[name]
     dnn.export_onnx(s, tmp_path / "s.onnx", grad=True)

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 
-COMPILED = ["straight find", "curved find", "curved settle", "curved project"]
-COMPILED += ["curved evaluate scatter"]
+CHECKS = ["simulate", "bare", "pack", "ptx straight find", "ptx curved evaluate scatter"]
+CHECKS += [
+    pytest.param(f"ptx curved {kernel}", marks=pytest.mark.slow)
+    for kernel in ("find", "settle", "project")
+]
 
 
-@pytest.mark.parametrize("check", ["simulate", "bare", "pack", *(f"ptx {k}" for k in COMPILED)])
+@pytest.mark.parametrize("check", CHECKS)
 def test_kernels(check):
     settings = os.environ | {"NUMBA_ENABLE_CUDASIM": str(int(check in ("simulate", "bare")))}
     command = [sys.executable, "-m", "support.gpu", *check.split()]

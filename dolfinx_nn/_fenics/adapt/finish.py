@@ -23,6 +23,8 @@ from dolfinx_nn._fenics.adapt.trials import Trial
 
 AIMS = 0.95, 0.75
 """The shares of ``tol`` that a step after a near miss aims at, in turn."""
+ZOOM_SHARES = 0.5, 0.75, 1
+"""A result needs fewer of the steps that closed in on points. So many of them are tried in turn."""
 NEAR_MISS = 1.5
 """The reference is still fine enough for a result whose error is smaller by this factor."""
 WORTHWHILE = 0.9
@@ -107,7 +109,10 @@ class Finish:
         if checked.error <= NEAR_MISS * self._tol:
             goals = (self._estimate_for(aim, checked) for aim in AIMS)
             plans += [trial.strategy.refined(trial.degree, goal) for goal in goals]
-        plans += points.around(trial.plan, self._reference.zoomed_at)
+        centres = self._reference.zoomed_at
+        for share in ZOOM_SHARES:
+            plans.append(points.around(trial.plan, centres[: round(share * len(centres))]))
+        plans.append(points.shrunk_at(plans[-1], centres))
         for plan in plans:
             if corrected := self._passing(plan, trial.degree):
                 return corrected

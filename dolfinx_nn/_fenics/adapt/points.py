@@ -55,15 +55,15 @@ def at_singularities(solves: Solves, trial: Trial, tol: float) -> Zoom:
     return Zoom(trial, centres, solves.change(trial, last_steps[0]))
 
 
-def around(plan: Plan, centres: Floats) -> tuple[Plan, Plan]:
-    """Two plans with small cells where a zoom had them.
-
-    In the first, no cell has two of its centres within half a diameter. The second is a step finer.
-    """
-    tree = KDTree(np.unique(centres, axis=0))
-    while True:
-        counts = tree.query_ball_point(plan.centres, plan.diameters / 2, return_length=True)
-        shrunk = plan.shrunk(counts > 1)
-        if shrunk.equals(plan):
-            return plan, plan.shrunk(counts > 0)
+def around(plan: Plan, centres: Floats) -> Plan:
+    """The plan with small cells where a zoom had them: none holds two of its centres."""
+    while not (shrunk := shrunk_at(plan, centres, fewest=2)).equals(plan):
         plan = shrunk
+    return plan
+
+
+def shrunk_at(plan: Plan, points: Floats, fewest: int = 1) -> Plan:
+    """Shrink the cells that have so many of these points within half their diameter."""
+    tree = KDTree(np.unique(points, axis=0))
+    counts = tree.query_ball_point(plan.centres, plan.diameters / 2, return_length=True)
+    return plan.shrunk(counts >= fewest)
