@@ -284,13 +284,19 @@ def test_a_source_that_steps_within_the_cells_or_on_a_facet(cell, place, norm, t
     assert place != 0.5 or dofs(result) < 200
 
 
-@pytest.mark.parametrize(("end", "norm"), [(0.745, "L2"), (0.628, "H1")])
-def test_a_wall_s_flux_that_ends_just_beside_a_new_vertex(end, norm):
+@pytest.mark.parametrize(
+    ("start", "end", "norm"), [(0.0, 0.745, "L2"), (0.0, 0.628, "H1"), (0.524, 0.546, "L2")]
+)
+def test_a_wall_s_flux_that_steps_beside_a_new_vertex_or_in_a_narrow_gap(start, end, norm):
+    """Heat enters the top wall, but for a gap."""
+    width = 1 - (end - start)
+
     def solve(msh, degree):
         V = fem.functionspace(msh, ("Lagrange", degree))
         w, v, x = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.SpatialCoordinate(msh)
         bottom = mesh.locate_entities_boundary(msh, 1, lambda x: x[1] == 0)
-        is_heated = ufl.And(ufl.FacetNormal(msh)[1] > 0.5, x[0] > fem.Constant(msh, end))
+        low, high = fem.Constant(msh, start), fem.Constant(msh, end)
+        is_heated = ufl.And(ufl.FacetNormal(msh)[1] > 0.5, ufl.Or(x[0] < low, x[0] > high))
         return LinearProblem(
             ufl.inner(ufl.grad(w), ufl.grad(v)) * ufl.dx,
             ufl.conditional(is_heated, 1.0, 0.0) * v * ufl.ds,
@@ -300,12 +306,12 @@ def test_a_wall_s_flux_that_ends_just_beside_a_new_vertex(end, norm):
         ).solve()
 
     result = dnn.adapt(solve, mesh.create_unit_square(COMM, 2, 2), 1e-2, norm=norm)
-    # All heat crosses each height y, so the mean there is (1 - end) y. Its error bounds the norm's.
+    # All heat crosses each height y, so the mean there is width y. Its error bounds the norm's.
     x, weights = result.network.quadrature(12)
     if norm == "L2":
-        found, exact = result.network(x), (1 - end) / 2
+        found, exact = result.network(x), width / 2
     else:
-        found, exact = result.network.grad(x), 1 - end
+        found, exact = result.network.grad(x), width
     size = (weights @ found.reshape(len(x), -1).square().sum(1)).sqrt()
     mean = weights @ found.reshape(len(x), -1)[:, -1]
     assert abs(mean - exact) / size < min(result.error, 5e-3)

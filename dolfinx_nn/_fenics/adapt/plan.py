@@ -228,6 +228,18 @@ class Plan:
             # This leaves out the halves that no longer touch a graded point.
             plan = plan.bisected(times)
 
+    def with_short_walls(self, length: float) -> Plan:
+        """Bisect the triangles whose side on the boundary is longer, but for those with layers."""
+        plan = self
+        while True:
+            base = plan.base
+            edges = base.entities[:, dimensions(base.width) == 1]
+            is_wall = np.bincount(edges.ravel())[edges] == 1
+            is_long = (is_wall & (base.edge_lengths > length)).any(axis=1) & ~plan.graded_cells[1]
+            if not is_long.any():
+                return plan
+            plan = plan.bisected(is_long.astype(int))
+
     def shrunk(self, cells: Ints | Mask, halvings: int = 1) -> Plan:
         """The plan in which these graded cells' size is halved so often, and on a line twice."""
         tdim = self.base.width - 1
