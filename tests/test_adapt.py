@@ -67,16 +67,18 @@ def test_a_strong_singularity_between_tagged_materials():
     assert np.array_equal(result.facet_tags.find(7), walls(result.function.function_space.mesh))
 
 
-def test_boundary_layers_get_thin_cells():
+@pytest.mark.parametrize(("norm", "width"), [("H1", 1e-4), ("max", 1e-4), ("max", 3e-3)])
+def test_boundary_layers_get_thin_cells(norm, width):
     def exact(x):
-        return torch.exp(-1e4 * x).sum(1)
+        return torch.exp(-x / width).sum(1)
 
     def solve(msh, degree):
-        return diffusion(msh, degree, exact, reaction=1e8)
+        return diffusion(msh, degree, exact, reaction=width**-2)
 
-    result = dnn.adapt(solve, mesh.create_unit_square(COMM, 2, 2), 1e-2)
-    assert_honest(result, 1e-2, true_error(result.function, exact))
+    result = dnn.adapt(solve, mesh.create_unit_square(COMM, 2, 2), 1e-2, norm=norm)
+    assert_honest(result, 1e-2, true_error(result.function, exact, norm))
     assert dofs(result) < 3000
+    assert max(step.dofs for step in result.history) < 60_000
 
 
 def test_a_layer_that_makes_the_coarse_solutions_oscillate_everywhere():

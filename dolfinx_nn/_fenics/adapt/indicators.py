@@ -33,6 +33,10 @@ LEAST_SHARE = 0.05
 """The highest degree's square counts as at least this share of what the decay predicts."""
 MAX_POWER = 8
 """The maximum over the cells is taken as the sum of this power of their errors."""
+THIN = 10
+"""A cell is thin if it is more than so many times as long as it is thick."""
+PEAK_IN_THIN = 4
+"""At its sharp vertex, the error is about so many times its mean."""
 ROUNDINGS = 30
 """Each value of a solution may be off by so many roundings."""
 TINY = float(np.finfo(float).tiny)
@@ -76,11 +80,14 @@ def indicators(
     def expand(rule: CellRule) -> NDArray:
         """For each cell and sub-field: its spectrum, and in the last column its rounding."""
         samples = {order: rule.own(order) for order in {0, *(field.order for field in fields)}}
-        thickness = np.linalg.svd(rule.jacobians[:, 0], compute_uv=False)[:, -1]
+        widths = np.linalg.svd(rule.jacobians[:, 0], compute_uv=False)
+        thickness = widths[:, -1]
         rows = np.zeros((len(rule.weights), len(fields), shape_size + highest + 2))
         for k, (field, size) in enumerate(zip(fields, sizes)):
             scale = np.full(len(rows), 1 / (size or 1.0))
-            if field.norm != "max":
+            if field.norm == "max":
+                scale[widths[:, 0] > THIN * thickness] *= PEAK_IN_THIN
+            else:
                 scale *= np.sqrt(rule.weights.sum(axis=1))
             y = field.select(samples[field.order]) * scale[:, None, None]
             own = _spectrum(cell, 2 * highest, field.degree - field.order, y)

@@ -219,7 +219,10 @@ class Loop:
         if trial.strategy.within_thin_layers() is not None:
             # A lower degree might no longer show that layer.
             return None
-        degree = trial.lowest_degree(self._goal)
+        degree = trial.degree
+        # Across thin cells, bisection could not make up for a degree that proves too low.
+        if not trial.plan.is_thin.any():
+            degree = trial.lowest_degree(self._goal)
         plan = trial.strategy.trimmed(degree, self._goal)
         if plan.nodes(degree) > SAVING * trial.plan.nodes(trial.degree):
             return None

@@ -20,6 +20,7 @@ from dolfinx_nn._core.jit.unrolled import WORTHWHILE
 from dolfinx_nn._core.reference.quadrature import gauss_rule
 from dolfinx_nn._core.space import Floats, Ints
 from dolfinx_nn._core.symbolic.tabulate import images, jacobians
+from dolfinx_nn._fenics.adapt.simplex import with_rim
 from dolfinx_nn._fenics.spaces import leaves
 from dolfinx_nn._models.network import Network
 from dolfinx_nn._mpi.collectives import allgather_rows, raise_together
@@ -192,13 +193,15 @@ def sampled_norms(
                 rows[:, k, 1] = length(np.sqrt(rule.weights)[:, :, None] * y, axis=(1, 2))
         return rows
 
-    rows = for_each_cell(comm, net, gauss_rule(net.space.mesh.cell, degree), moments)
+    is_max = [field.norm == "max" for field in fields]
+    # A Galerkin solution often has its largest error at a vertex.
+    rule_of = with_rim if any(is_max) else gauss_rule
+    rows = for_each_cell(comm, net, rule_of(net.space.mesh.cell, degree), moments)
     volumes = rows[:, :, :1].real
     means = rows[:, :, 2:]
     between_cells = np.sqrt(volumes) * (means - (volumes * means).sum(axis=0) / volumes.sum(axis=0))
     within_cells = rows[:, :, 1].real
     integrated = np.hypot(length(within_cells, axis=0), length(between_cells, axis=(0, 2)))
-    is_max = [field.norm == "max" for field in fields]
     return np.where(is_max, within_cells.max(axis=0), integrated), within_cells
 
 

@@ -13,6 +13,9 @@ import numpy as np
 from dolfinx_nn._core.reference.quadrature import gauss_rule
 from dolfinx_nn._core.space import Floats, Ints, Mask
 
+INSET = 1e-4
+"""A point this share of its cell from the boundary stays on its side of a jump or a slit."""
+
 
 @cache
 def members(width: int) -> Mask:
@@ -48,6 +51,18 @@ def facet_columns(width: int) -> Ints:
 def facet_centres(width: int) -> Floats:
     """``(width, tdim)``: the reference points in the middle of those facets."""
     return (1 - np.eye(width)[:, 1:]) / (width - 1)
+
+
+def with_rim(cell: str, rule_degree: int) -> tuple[Floats, Floats]:
+    """A Gauss rule, and points of weight zero just within the cell's boundary."""
+    X, weights = gauss_rule(cell, rule_degree)
+    steps = rule_degree // 2 + 1
+    nodes = np.asarray(
+        basix.create_lattice(basix.CellType[cell], steps, basix.LatticeType.equispaced, True)
+    )
+    rim = nodes[np.minimum(nodes.min(axis=1), 1 - nodes.sum(axis=1)) < 0.5 / steps]
+    rim += INSET * (1 / (X.shape[1] + 1) - rim)
+    return np.vstack([X, rim]), np.r_[weights, np.zeros(len(rim))]
 
 
 class Polynomials(NamedTuple):

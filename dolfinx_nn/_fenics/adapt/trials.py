@@ -124,7 +124,13 @@ class Solves:
 
     def distances(self, trial: Trial, net: Network) -> Floats:
         """The relative distance of each sub-field of a network from a trial on a finer mesh."""
-        return norms.distances(self.comm, trial.network, net, trial.fields, trial.sizes)[0]
+        distances, _ = norms.distances(self.comm, trial.network, net, trial.fields, trial.sizes)
+        is_max = [field.norm == "max" for field in trial.fields]
+        if not any(is_max):
+            return distances
+        # A maximum may lie at a vertex of either mesh.
+        at_own, _ = norms.distances(self.comm, net, trial.network, trial.fields, trial.sizes)
+        return np.maximum(distances, at_own * is_max)
 
     def change(self, finer: Trial, coarser: Trial) -> float:
         """The largest of those between two trials."""
