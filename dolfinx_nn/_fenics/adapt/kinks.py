@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from dolfinx_nn._core.space import Floats, Ints, Mask
 from dolfinx_nn._fenics.adapt import rounding
 from dolfinx_nn._fenics.adapt.base import SIGMA, Base, descendants, parent_columns
-from dolfinx_nn._fenics.adapt.indicators import TINY
+from dolfinx_nn._fenics.adapt.indicators import THIN, TINY
 from dolfinx_nn._fenics.adapt.norms import CellRule, Norm, for_each_cell, length
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.simplex import dimensions, facet_centres, facet_columns, members
@@ -84,6 +84,7 @@ def strips_of(comm: MPI.Comm, trial: Trial, is_fit: bool = False) -> Strips:
     noise = ROUNDINGS * trial.network.space.mesh.eps * np.abs(sides.values)
     curvature_noise = of_both_cells(noise / sides.heights.min(axis=1)[:, None, None] ** 2)
 
+    is_short = sides.heights > THIN * sides.heights.min(axis=1, keepdims=True)
     in_cell = in_body = np.zeros(facets.shape)
     is_step = np.zeros(facets.shape, bool)
     for field, size in zip(trial.fields, trial.sizes):
@@ -93,10 +94,12 @@ def strips_of(comm: MPI.Comm, trial: Trial, is_fit: bool = False) -> Strips:
         )
         # A Gauss rule's first point lies about so far from the facet.
         widths = sides.heights / (field.degree + 1) ** 2
+        # A thin cell's short facet may be slanted. The jumps there act only across its thickness.
+        reach = np.where(is_short, widths.min(axis=1, keepdims=True), widths)
         # By Markov's inequality, a second derivative magnifies noise by the degree's fourth power.
-        loads = SOURCE_STRIP * widths * (steps - field.degree**4 * step_noise)
+        loads = SOURCE_STRIP * reach * (steps - field.degree**4 * step_noise)
         loads[is_fit | (loads < PURE_STEP * kinks)] = 0
-        near, far = _effects(field.norm, kinks, loads, widths, sides)
+        near, far = _effects(field.norm, kinks, loads, widths, reach, sides)
         far = near if is_fit else far
         is_step = np.where(far > in_body, loads > 0, is_step)
         in_cell = np.maximum(in_cell, near)
@@ -130,7 +133,7 @@ def _sides(comm: MPI.Comm, trial: Trial) -> _Sides:
 
 
 def _effects(
-    norm: Norm, kinks: Floats, loads: Floats, widths: Floats, sides: _Sides
+    norm: Norm, kinks: Floats, loads: Floats, widths: Floats, reach: Floats, sides: _Sides
 ) -> tuple[Floats, Floats]:
     """The errors in the cell and in the body, if these jumps belong at the strips' other sides.
 
@@ -145,7 +148,7 @@ def _effects(
     if norm == "H1":
         near = slopes * np.sqrt(widths * areas)
         return near, near + loads / 2 * np.sqrt(areas * extent)
-    near = slopes * widths
+    near = slopes * reach
     far = near + loads / 4 * extent
     if norm == "L2":
         return near * np.sqrt(sides.volumes), far * np.sqrt(areas * extent)
