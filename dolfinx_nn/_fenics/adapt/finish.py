@@ -180,14 +180,13 @@ class Finish:
         """
         plan = best.plan
         depth = int(plan.layers.max())
-        has_facets = plan.layers[plan.base.dimensions == plan.base.width - 2].any()
 
         def attempt(kept: float, is_outer: bool, best: Candidate) -> Candidate | None:
             cuts = _merged_cuts(depth, math.ceil(kept * depth))
             merged = plan.with_cuts(depth - cuts[::-1] if is_outer else cuts)
             return self._smaller(merged, best.degree, best)
 
-        for is_outer in (True, False) if has_facets else (False,):
+        for is_outer in (True, False) if plan.has_facet_layers else (False,):
             if first := attempt(KEPT_FIRST, is_outer, best):
                 return attempt(KEPT_FIRST - KEPT_STEP, is_outer, first) or first
         return attempt(KEPT_FIRST + KEPT_STEP, False, best) or best

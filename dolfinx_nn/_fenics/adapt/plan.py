@@ -56,11 +56,13 @@ class Plan:
 
     Attributes:
         cuts: The depths at which the layers end, from 0 on. By default, the whole numbers.
+        parts: Without ``cuts``, each layer is cut into so many.
     """
 
     base: Base
     gradings: NDArray
     cuts: Floats | None = None
+    parts: int = 1
 
     @classmethod
     def coarse(
@@ -86,7 +88,12 @@ class Plan:
 
     def with_gradings(self, gradings: NDArray) -> Plan:
         """Other gradings of the same cells."""
-        return Plan(self.base, gradings)
+        return Plan(self.base, gradings, parts=self.parts)
+
+    @property
+    def has_facet_layers(self) -> bool:
+        """Whether any facet has them."""
+        return bool(self.layers[self.base.dimensions == self.base.width - 2].any())
 
     def with_cuts(self, cuts: Floats) -> Plan:
         """Other layers that reach the same depths. Such a plan is final: no strategy reads it."""
@@ -200,7 +207,9 @@ class Plan:
         holders = self._holders
         marked, table = base.split(holders.marks[base.entities])
         at_vertices = base.entities[marked.cells.parents[:, None], supports(marked.cells)]
-        cuts = np.arange(self.layers.max() + 1.0) if self.cuts is None else self.cuts
+        cuts = self.cuts
+        if cuts is None:
+            cuts = np.arange(self.parts * self.layers.max() + 1) / self.parts
         layers = np.searchsorted(cuts, holders.layers[at_vertices])
         cells = grade(MPI.COMM_SELF, marked, layers, np.power(SIGMA, cuts, dtype=np.float64), table)
         return table.in_rank_order(cells.nodes)[1], cells
@@ -215,7 +224,8 @@ class Plan:
 
     def equals(self, other: Plan) -> bool:
         """Whether both give the same mesh."""
-        return self.base is other.base and np.array_equal(self.layers, other.layers)
+        is_alike = self.base is other.base and self.parts == other.parts
+        return is_alike and np.array_equal(self.layers, other.layers)
 
     def with_cells(self, count: float) -> Plan:
         """Bisect the base cells that are larger than so many equal ones would be."""
@@ -285,4 +295,4 @@ class Plan:
         shrunk[is_plain_point] = fewest[is_plain_point] / -np.log2(SIGMA)
         gradings["depth"] = np.maximum(gradings["depth"] - shrunk, 0)
         gradings["tried"] -= shrunk
-        return Plan(base, gradings), children.parents, halvings
+        return Plan(base, gradings, parts=self.parts), children.parents, halvings

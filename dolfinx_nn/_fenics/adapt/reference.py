@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -104,6 +105,9 @@ class References:
         degree = trial.degree
         tdim = trial.plan.base.width - 1
         graded = trial.strategy.finer(degree + 1, GAIN)
+        if trial.found.power > 2 and tdim > 1 and graded.has_facet_layers:
+            # Bisection shifts the layers by half of one, which can raise the maximum tenfold.
+            graded = replace(graded, parts=2)
         nodes = NODES if trial.sizes.all() else ZERO_NODES
         cells = nodes * math.factorial(tdim) / (degree + 1) ** tdim
         plan = graded.with_cells(cells)

@@ -164,9 +164,9 @@ class Strategy:
         matters = errors * len(errors) > (self.estimate / HIDDEN) ** power
         gains = gain / DEGREE_GAIN * np.minimum(self._records["factor"], HIDDEN_GAIN)
         more = np.ceil(np.log(gains) / -np.log(self._records["rate"])).astype(int)
-        # A facet's error may have been put down to one of its vertices.
-        least = self._is_facet & (self._targets.layers > 0)
-        more = np.minimum(np.maximum(more * matters, least), self._room())
+        # Where a layer is resolved, the last step's rate may be poor only because it had no effect.
+        more[self._is_facet & (self._decays <= SLOW**power)] = 1
+        more = np.minimum(more * matters, self._room())
         return _bisected(self._with_layers(self._targets.layers + more), halvings)
 
     def hiding_points(self, degree: int, tol: float) -> Mask:
