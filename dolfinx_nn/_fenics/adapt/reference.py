@@ -105,8 +105,8 @@ class References:
         degree = trial.degree
         tdim = trial.plan.base.width - 1
         graded = trial.strategy.finer(degree + 1, GAIN)
-        if trial.found.power > 2 and tdim > 1 and graded.has_facet_layers:
-            # Bisection shifts the layers by half of one, which can raise the maximum tenfold.
+        if tdim == 2 and graded.has_facet_layers:
+            # Bisection shifts the layers by half of one. At high degrees, that can lose a digit.
             graded = replace(graded, parts=2)
         nodes = NODES if trial.sizes.all() else ZERO_NODES
         cells = nodes * math.factorial(tdim) / (degree + 1) ** tdim
