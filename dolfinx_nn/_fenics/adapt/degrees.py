@@ -18,6 +18,8 @@ REACH = 100
 """The degree changes once the error is within this factor of the goal, about what two can gain."""
 ABOVE_USUAL = 3
 """A smooth field may get so many degrees more than the usual one."""
+HIGHEST = 12
+"""The check has one more. At 14, FFCx's rounding of its tables costs a Poisson solve 5e-8."""
 FIRST_NODES = 20_000
 """On a mesh that is fine already, the first degree gives at most so many nodes."""
 ROOM = 8
@@ -40,4 +42,4 @@ def first(coarse: Plan, tol: float, max_dofs: int) -> int:
 
 def choices(degree: int, usual: int) -> range:
     """The degrees that may follow this one."""
-    return range(degree, min(degree + LARGEST_STEP, usual + ABOVE_USUAL) + 1)
+    return range(degree, min(degree + LARGEST_STEP, usual + ABOVE_USUAL, HIGHEST) + 1)

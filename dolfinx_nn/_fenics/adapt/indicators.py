@@ -35,8 +35,10 @@ MAX_POWER = 8
 """The maximum over the cells is taken as the sum of this power of their errors."""
 THIN = 10
 """A cell is thin if it is more than so many times as long as it is thick."""
+PEAKS = {1: 1, 2: 2, 3: 2}
+"""For each dimension, the usual ratio of a cell's largest error to its mean."""
 PEAK_IN_THIN = 4
-"""At its sharp vertex, the error is about so many times its mean."""
+"""The same in a thin cell, at its sharp vertex."""
 ROUNDINGS = 30
 """Each value of a solution may be off by so many roundings."""
 TINY = float(np.finfo(float).tiny)
@@ -82,17 +84,20 @@ def indicators(
         samples = {order: rule.own(order) for order in {0, *(field.order for field in fields)}}
         widths = np.linalg.svd(rule.jacobians[:, 0], compute_uv=False)
         thickness = widths[:, -1]
+        is_thin = widths[:, 0] > THIN * thickness
         rows = np.zeros((len(rule.weights), len(fields), shape_size + highest + 2))
         for k, (field, size) in enumerate(zip(fields, sizes)):
             scale = np.full(len(rows), 1 / (size or 1.0))
             if field.norm == "max":
-                scale[widths[:, 0] > THIN * thickness] *= PEAK_IN_THIN
+                scale *= np.where(is_thin, PEAK_IN_THIN, PEAKS[width - 1])
             else:
                 scale *= np.sqrt(rule.weights.sum(axis=1))
             y = field.select(samples[field.order]) * scale[:, None, None]
             own = _spectrum(cell, 2 * highest, field.degree - field.order, y)
             rows[:, k, : own.shape[1]] = own
             noise = ROUNDINGS * net.space.mesh.eps * length(field.select(samples[0]), 2).max(axis=1)
+            # Along a wall, thin cells also show the rounding of the solve, which grows with degree.
+            noise[is_thin] *= field.degree**2
             # By Markov's inequality, a derivative magnifies it by the square of the degree.
             rows[:, k, -1] = scale * noise * (field.degree**2 / thickness) ** field.order
         return rows

@@ -176,8 +176,14 @@ class Loop:
         """The next plan and degree, or why there is none."""
         strategy = trial.strategy
         degree = trial.degree
+        choices = degrees.choices(degree, self._usual_degree)
+        across = strategy.across_layers(choices[-1])
+        if across > self._goal and strategy.across_layers(degree) > DOMINATES * strategy.estimate:
+            plan = trial.plan.with_half_layers()
+            if not plan.equals(trial.plan) and self._fits(plan, trial):
+                self._last_step = None
+                return plan, degree
         if strategy.estimate < degrees.REACH * self._goal or degree < self._usual_degree:
-            choices = degrees.choices(degree, self._usual_degree)
             sizes = {own: strategy.size(own, self._goal) for own in choices}
             best = min(sizes, key=sizes.__getitem__)
             affordable = self._max_dofs * trial.plan.nodes(best) / trial.dofs(trial.plan, best)

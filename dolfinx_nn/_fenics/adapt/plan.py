@@ -95,6 +95,10 @@ class Plan:
         """Whether any facet has them."""
         return bool(self.layers[self.base.dimensions == self.base.width - 2].any())
 
+    def with_half_layers(self) -> Plan:
+        """Each layer cut in two."""
+        return replace(self, parts=2)
+
     def with_cuts(self, cuts: Floats) -> Plan:
         """Other layers that reach the same depths. Such a plan is final: no strategy reads it."""
         return replace(self, cuts=cuts)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -107,7 +106,7 @@ class References:
         graded = trial.strategy.finer(degree + 1, GAIN)
         if tdim == 2 and graded.has_facet_layers:
             # Bisection shifts the layers by half of one. At high degrees, that can lose a digit.
-            graded = replace(graded, parts=2)
+            graded = graded.with_half_layers()
         nodes = NODES if trial.sizes.all() else ZERO_NODES
         cells = nodes * math.factorial(tdim) / (degree + 1) ** tdim
         plan = graded.with_cells(cells)

@@ -23,6 +23,8 @@ HIDDEN = 30
 """A cell shows at least this share's inverse of the error that its singularity or layer causes."""
 THIN_HALVING = 0.7
 """The factor of a thin cell's error when its length is halved, which leaves it as thick."""
+LEVEL = 0.1
+"""An error is level along an edge with less than this share of its largest squared slope."""
 TRUSTED = 30
 """Bisection aims at most this far below the present error, as larger errors pollute the cells."""
 CLOSURE = 1.5
@@ -85,6 +87,8 @@ class Strategy:
         self._targets = find_targets(plan, found)
         self._is_inner = self._targets.of_cell >= 0
         self._is_facet = plan.base.dimensions[self._targets.entities] == self._tdim - 1
+        is_level = found.slopes.min(axis=1) < LEVEL * found.slopes.max(axis=1)
+        self._is_across = plan.is_thin & is_level & (self._tdim == 2)
         following = self._by_target(self._errors(degree + 1))
         self._decays = following / np.maximum(self._by_target(found.errors), TINY)
         self._records, self._factors = self._learn(changes)
@@ -123,6 +127,11 @@ class Strategy:
     def shown_at_facets(self) -> float:
         """The sum of the errors of the innermost cells at facets, like ``found.errors``."""
         return float(self._records["error"][self._is_facet].sum())
+
+    def across_layers(self, degree: int) -> float:
+        """The part of the error that varies across thin triangles, which bisection cannot lower."""
+        errors = self._errors(degree)[self._is_across & ~self._is_inner]
+        return float(errors.sum() ** (1 / self._found.power))
 
     def size(self, degree: int, goal: float) -> float:
         """Roughly the nodes that this degree should need for this error."""
@@ -164,8 +173,9 @@ class Strategy:
         matters = errors * len(errors) > (self.estimate / HIDDEN) ** power
         gains = gain / DEGREE_GAIN * np.minimum(self._records["factor"], HIDDEN_GAIN)
         more = np.ceil(np.log(gains) / -np.log(self._records["rate"])).astype(int)
-        # Where a layer is resolved, the last step's rate may be poor only because it had no effect.
-        more[self._is_facet & (self._decays <= SLOW**power)] = 1
+        if self._tdim > 1:
+            # Layers at facets cost much, and the check adds further ones while they change it.
+            more[self._is_facet] = np.minimum(more[self._is_facet], DEEPER)
         more = np.minimum(more * matters, self._room())
         return _bisected(self._with_layers(self._targets.layers + more), halvings)
 
@@ -305,6 +315,7 @@ class Strategy:
         halvings = np.where(at_point[parents, None], delayed, halvings)
         # Halving a smooth cell's size divides its error by 2 ** degree.
         rates = np.where(is_thin, THIN_HALVING, 0.5**degree) ** self._found.power
+        rates[self._is_across] = 1
         errors = self._errors(degree) * ~self._is_inner
         left = np.zeros((len(at_point), STEPS + 1))
         np.add.at(left, parents, errors[:, None] * rates[:, None] ** halvings)
