@@ -14,7 +14,7 @@ from dolfinx_nn._fenics.adapt.check import Check
 from dolfinx_nn._fenics.adapt.finish import Finish, LastStep
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
-from dolfinx_nn._fenics.adapt.reference import NODES, POLLUTED, Reference
+from dolfinx_nn._fenics.adapt.reference import NODES, POLLUTED, ZERO_NODES, Reference
 from dolfinx_nn._fenics.adapt.result import Adapted, ToleranceError
 from dolfinx_nn._fenics.adapt.strategy import TRUSTED
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial
@@ -111,6 +111,9 @@ class Loop:
                     return STALLED
                 if reference.trial.strategy.estimate > trial.strategy.estimate:
                     trial = self._with_new_feature(result, trial, reference.trial)
+                    # Its own check would be several times as large again.
+                    if trial.dofs(trial.plan, trial.degree) > max(self._max_dofs, ZERO_NODES):
+                        return TOO_LARGE.format(self._max_dofs)
                     continue
                 self._calibration = result.error / max(trial.strategy.estimate, TINY)
             following = self._next(trial)
