@@ -10,6 +10,7 @@
 | ``points`` | Its small cells at singular points within cells |
 | ``jumps`` | The same where data jump within cells |
 | ``kinks`` | Its layers at facets, beside which data may jump |
+| ``walls`` | Finds the boundary layers that no cell shows |
 | ``rounding`` | The error that thin cells cause in a solver |
 | ``finish`` | The last solves, which mend a near miss and make the result smaller |
 | ``result`` | What it returns or raises |

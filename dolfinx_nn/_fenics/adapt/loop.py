@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from dolfinx_nn._fenics.adapt import degrees, jumps, points
+from dolfinx_nn._fenics.adapt import degrees, jumps, points, walls
 from dolfinx_nn._fenics.adapt.check import Check
 from dolfinx_nn._fenics.adapt.finish import Finish, LastStep
 from dolfinx_nn._fenics.adapt.indicators import TINY
@@ -68,6 +68,9 @@ class Loop:
         # The ratio of a measured error to its estimate, once a check has failed.
         self._calibration = 1.0
         self._savings = 0
+        # A fit reads the values on the walls, so it needs no search for layers there.
+        self._has_searched_walls = truth is not None
+        self._needs_thin_cells = False
         self._checked: list[float] = []
         self._best: Adapted | None = None
 
@@ -78,7 +81,7 @@ class Loop:
         So a run that fails with such cells is followed by one without them.
         """
         outcome = self._attempt()
-        if isinstance(outcome, str) and self._solves.had_thin_cells:
+        if isinstance(outcome, str) and self._solves.had_thin_cells and not self._needs_thin_cells:
             assert self._best is not None
             if outcome != TOO_LARGE.format(self._max_dofs) or self._best.error > USELESS:
                 self._start = self._solves.coarse.without_thin_cells()
@@ -96,6 +99,9 @@ class Loop:
         obstacle = f"That took {MOST_SOLVES} solves. Has the solution a finite norm?"
         while len(self._solves.history) < MOST_SOLVES:
             if self._seems_accurate(trial):
+                if (layered := self._with_unseen_layers(trial)) is not None:
+                    trial = layered
+                    continue
                 if (smaller := self._smaller(trial)) is not None:
                     trial = self._tried_smaller(*smaller, trial)
                     continue
@@ -126,10 +132,21 @@ class Loop:
                 trial = self._try(self._start, degree)
             else:
                 trial = self._try(plan, degree, trial)
-        result, _ = self._checked_result(trial)
+        result, _ = self._checked_result(self._with_unseen_layers(trial) or trial)
         if result.error <= self._tol:
             return result
         return obstacle if result.error == min(self._checked) else STALLED
+
+    def _with_unseen_layers(self, trial: Trial) -> Trial | None:
+        """The first time, a trial with the boundary layers that this one does not show, if any."""
+        if self._has_searched_walls:
+            return None
+        self._has_searched_walls = True
+        layered = walls.with_unseen_layers(self._solves, trial, self._tol)
+        if layered is not None:
+            self._needs_thin_cells = True
+            self._last_step = None
+        return layered
 
     def _chosen_by_check(self, result: Adapted, trial: Trial, reference: Reference) -> Trial | None:
         """After a miss whose cause the indicators do not show, a trial that is refined at it."""

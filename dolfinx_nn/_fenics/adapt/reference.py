@@ -146,8 +146,6 @@ class References:
             deeper = self._solves.trial(plan, finer.degree, finer)
             change = self._solves.change(deeper, finer)
             grows = deeper.strategy.shown_at_facets > finer.strategy.shown_at_facets
-            # The maximum norm shows all of a layer, however thick the cells are.
-            grows &= finer.found.power == 2
             explained = finer.strategy.tail_at(finer.degree + 1)
             if not grows and change < max(explained, SETTLED * self._tol):
                 return finer, 0.0

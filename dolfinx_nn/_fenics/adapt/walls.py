@@ -1,0 +1,135 @@
+"""Find the boundary layers that no cell shows, at walls whose values are not imposed strongly.
+
+Under a flux, a layer of thickness ε changes a cell of size h by only about ε / h of its height. But
+one very thin cell along the wall takes the true slope there, or with a weakly imposed value, the
+whole height. So a solve with such cells tells which walls need layers.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dolfinx_nn._core.reference.quadrature import gauss_rule
+from dolfinx_nn._core.space import Floats, Mask
+from dolfinx_nn._fenics.adapt import norms, rounding
+from dolfinx_nn._fenics.adapt.base import SIGMA
+from dolfinx_nn._fenics.adapt.indicators import ROUNDINGS, TINY
+from dolfinx_nn._fenics.adapt.norms import CellRule, length
+from dolfinx_nn._fenics.adapt.plan import Plan
+from dolfinx_nn._fenics.adapt.simplex import members
+from dolfinx_nn._fenics.adapt.trials import Solution, Solves, Trial
+
+THICKNESS = 1e-5
+"""That of the thin cells, as a share of the body. They show layers a thousand times thinner."""
+THINNEST = 1e-8
+"""Cells so small that theirs would be thinner than this get none, as it would spoil the solve."""
+FEWEST_LAYERS = 3
+"""On a mesh that is fine already, a thin cell still lies so many layers deep."""
+DEGREES = {1: (3, 12), 2: (3, 12), 3: (3, 4)}
+"""For each dimension, the range of that solve's degree. Within it, the result's is taken."""
+STANDS_OUT = 10
+"""A layer changes the thin cells so many times more than it does the cell behind them."""
+MOST = 0.4
+"""That must hold along this share of a facet, and not only where another wall's layer ends."""
+MATTERS = 0.2
+"""It counts if it changes the solution by this share of ``tol``."""
+RESOLVED = 0.3
+"""Its cells' own error is at most this share of that. Otherwise the solver fails on thin cells."""
+
+
+def with_unseen_layers(solves: Solves, trial: Trial, tol: float) -> Trial | None:
+    """The trial with layers at the walls and tagged facets that hide one, if any do. Collective."""
+    base = trial.plan.base
+    is_candidate, depth = _candidates(trial.plan)
+    if not is_candidate.any():
+        return None
+    gradings = np.zeros_like(trial.plan.gradings)
+    gradings["depth"] = depth * is_candidate
+    probe = Plan(base, gradings).with_cuts(np.array([0.0, depth]))
+    solution = solves.solution(probe, int(np.clip(trial.degree, *DEGREES[base.width - 1])))
+    solves.record(solution, trial.strategy.estimate, is_checked=False)
+    is_found = is_candidate & _stands_out(solves, probe, solution, trial, tol)
+    if not is_found.any():
+        return None
+
+    gradings = trial.plan.gradings.copy()
+    gradings["depth"][is_found] = depth
+    plan: Plan | None = trial.plan.with_gradings(gradings)
+    before = 0.0
+    while plan is not None:
+        layered = solves.trial(plan, trial.degree)
+        change, error = _in_layers(solves, layered, trial)
+        if change > MATTERS * tol and error < RESOLVED * change:
+            return layered
+        # A layer that is thinner still shows more of itself with each step.
+        plan = layered.strategy.within_thin_layers() if change > 2 * before else None
+        before = change
+    return None
+
+
+def _candidates(plan: Plan) -> tuple[Mask, int]:
+    """The walls and tagged facets that have no layers yet, and the depth of their thin cells."""
+    base = plan.base
+    is_wall = base.reduce(np.add, np.ones(1), 0.0) == 1
+    is_open = (is_wall | plan.gradings["is_interface"]) & (plan.layers == 0)
+    is_open &= base.dimensions == base.width - 2
+    thickness = rounding.thickness(base)
+    thickest = thickness[is_open].max(initial=THICKNESS)
+    depth = max(int(np.log(THICKNESS / thickest) / np.log(SIGMA)), FEWEST_LAYERS)
+    # The layers belong to the vertices, so all cells there must have room for them.
+    is_tight = (base.most_layers < depth) | (thickness * SIGMA**depth < THINNEST)
+    at_vertices = is_tight[base.entities[:, 2 ** np.arange(base.width)]]
+    is_open[base.entities[at_vertices @ members(base.width).T]] = False
+    return is_open, depth
+
+
+def _stands_out(solves: Solves, probe: Plan, solution: Solution, trial: Trial, tol: float) -> Mask:
+    """The base facets whose thin cells differ from the trial far more than those behind them."""
+    net = solution.network
+    # The slopes of a flux or a pressure say nothing in thin cells, so their values are compared.
+    fields = norms.sub_fields(solution.function.function_space, "H1")
+
+    def measure(rule: CellRule) -> NDArray:
+        """For each cell and sub-field: its volume, and the four sizes that are unpacked below."""
+        rows = np.zeros((5, len(rule.weights), len(fields)))
+        rows[0] = rule.weights.sum(axis=1, keepdims=True)
+        shares = np.sqrt(rule.weights / rows[0, :, :1])
+        for k, field in enumerate(fields):
+            known = field.select(rule.other(trial.network, field.order))
+            differences = length(field.select(rule.own(field.order)) - known, axis=2)
+            # The median leaves out a singular corner.
+            rows[1, :, k] = np.median(differences, axis=1)
+            rows[2, :, k] = length(shares * differences, axis=1)
+            rows[3, :, k] = length(shares[:, :, None] * known, axis=(1, 2))
+            rows[4, :, k] = length(field.select(rule.own(0)), axis=2).max(axis=1)
+        return rows.swapaxes(0, 1)
+
+    rule = gauss_rule(net.space.mesh.cell, solution.degree)
+    rows = norms.for_each_cell(solves.comm, net, rule, measure)[np.argsort(solution.places)]
+    volumes, medians, means, sizes, values = rows.swapaxes(0, 1)
+    parents = probe.graded[1].parents
+    behind = _means(parents[:, None], volumes, means)[parents]
+    allowed = tol * length(np.sqrt(volumes / volumes.sum(axis=0)) * sizes, axis=0)
+    # By Markov's inequality, a slope magnifies the solve's rounding by the square of the degree.
+    magnified = (solution.degree**2 / probe.base.diameter / THICKNESS) ** np.array(
+        [field.order for field in fields]
+    )
+    noise = ROUNDINGS * net.space.mesh.eps * solution.degree**2 * values.max(axis=0) * magnified
+    differs = medians > np.maximum(STANDS_OUT * behind, allowed + noise)
+    return (_means(probe.facet_holders, volumes, differs, len(probe.gradings)) > MOST).any(axis=1)
+
+
+def _means(groups: NDArray, weights: Floats, values: Floats, count: int = 0) -> Floats:
+    """``(groups, k)``: the weighted means of ``(cells, k)`` values. A cell is in several groups."""
+    sums = np.zeros((max(count, groups.max() + 1), 2, values.shape[1]))
+    np.add.at(sums, groups, np.stack([weights * values, weights], axis=1)[:, None])
+    return sums[:, 0] / np.maximum(sums[:, 1], TINY)
+
+
+def _in_layers(solves: Solves, layered: Trial, trial: Trial) -> tuple[float, float]:
+    """The change from a trial within the deep layers of another, and their own error."""
+    is_deep = layered.plan.is_graded & (layered.plan.distances < SIGMA)
+    fields = layered.fields
+    _, changes = norms.distances(solves.comm, layered.network, trial.network, fields, layered.sizes)
+    power = layered.found.power
+    change = np.linalg.norm(changes[is_deep[layered.places]].ravel(), power)
+    return float(change), float(layered.found.errors[is_deep].sum() ** (1 / power))
