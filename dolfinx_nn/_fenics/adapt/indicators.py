@@ -93,7 +93,7 @@ def indicators(
             else:
                 scale *= np.sqrt(rule.weights.sum(axis=1))
             y = field.select(samples[field.order]) * scale[:, None, None]
-            own = _spectrum(cell, 2 * highest, field.degree - field.order, y)
+            own = _spectrum(cell, 2 * highest, field.top, y)
             rows[:, k, : own.shape[1]] = own
             noise = ROUNDINGS * net.space.mesh.eps * length(field.select(samples[0]), 2).max(axis=1)
             # Along a wall, thin cells also show the rounding of the solve, which grows with degree.
@@ -109,7 +109,7 @@ def indicators(
     shapes = np.zeros((len(rows), shape_size))
     for k, field in enumerate(fields):
         # The highest degree comes first.
-        squares = rows[:, k, shape_size:-1][:, field.degree - field.order :: -1] * CONTINUITY**2
+        squares = rows[:, k, shape_size:-1][:, field.top :: -1] * CONTINUITY**2
         top, decay = _top_and_decay(squares)
         errors += top ** (power / 2)
         following += (top * decay) ** (power / 2)

@@ -40,6 +40,7 @@ class SubField(NamedTuple):
         number: Its place among the sub-fields.
         entries: Its part of the flattened value.
         degree: That of its polynomials.
+        complete: The highest degree of which it has all polynomials. Raviart-Thomas has one less.
         norm: ``"H1"`` is the L2 norm of the gradient.
         centred: Whether its mean is left out, as for a pressure.
     """
@@ -47,6 +48,7 @@ class SubField(NamedTuple):
     number: int
     entries: slice
     degree: int
+    complete: int
     norm: Norm
     centred: bool
 
@@ -54,6 +56,11 @@ class SubField(NamedTuple):
     def order(self) -> int:
         """That of the derivative which the norm reads."""
         return int(self.norm == "H1")
+
+    @property
+    def top(self) -> int:
+        """The highest complete degree of that derivative."""
+        return max(self.complete - self.order, 0)
 
     def select(self, y: NDArray) -> NDArray:
         """Its ``(cells, points, k)`` numbers among all ``(cells, points, entries, axes)``."""
@@ -76,7 +83,9 @@ def sub_fields(V: fem.FunctionSpace, norm: Norm | Sequence[Norm | None]) -> list
             own = "L2"
         if own is not None:
             centred = is_pressure and degrees[k] > 0
-            fields.append(SubField(k, slice(ends[k], ends[k + 1]), degrees[k], own, centred))
+            entries = slice(ends[k], ends[k + 1])
+            complete = space.ufl_element().embedded_subdegree
+            fields.append(SubField(k, entries, degrees[k], complete, own, centred))
     return fields
 
 

@@ -132,6 +132,12 @@ class Solves:
         at_own, _ = norms.distances(self.comm, net, trial.network, trial.fields, trial.sizes)
         return np.maximum(distances, at_own * is_max)
 
+    def in_cells(self, finer: Trial, coarser: Trial) -> Floats:
+        """The distance between two trials in each graded cell of the finer one, like its ``found.errors``."""
+        nets = finer.network, coarser.network
+        _, distances = norms.distances(self.comm, *nets, finer.fields, finer.sizes)
+        return (distances[np.argsort(finer.places)] ** finer.found.power).sum(axis=1)
+
     def change(self, finer: Trial, coarser: Trial) -> float:
         """The largest of those between two trials."""
         return float(self.distances(finer, coarser.network).max())

@@ -32,6 +32,8 @@ MOST = 0.4
 """That must hold along this share of a facet, and not only where another wall's layer ends."""
 MATTERS = 0.2
 """It counts if it changes the solution by this share of ``tol``."""
+IDLE = 0.2
+"""The facets that would together change it by less than this share get no layers."""
 RESOLVED = 0.3
 """Its cells' own error is at most this share of that. Otherwise the solver fails on thin cells."""
 
@@ -53,13 +55,28 @@ def with_unseen_layers(solves: Solves, trial: Trial, tol: float) -> Trial | None
 
     gradings = trial.plan.gradings.copy()
     gradings["depth"][is_found] = depth
-    plan: Plan | None = trial.plan.with_gradings(gradings)
+    return _confirmed(solves, trial, trial.plan.with_gradings(gradings), tol)
+
+
+def _confirmed(solves: Solves, trial: Trial, first: Plan, tol: float) -> Trial | None:
+    """The trial with those of a plan's new layers that change it, if any do."""
+    power = trial.found.power
+    plan: Plan | None = first
     before = 0.0
     while plan is not None:
         layered = solves.trial(plan, trial.degree)
-        change, error = _in_layers(solves, layered, trial)
+        is_deep = plan.is_graded & (plan.distances < SIGMA)
+        changes = is_deep * solves.in_cells(layered, trial)
+        change = changes.sum() ** (1 / power)
+        error = layered.found.errors[is_deep].sum() ** (1 / power)
         if change > MATTERS * tol and error < RESOLVED * change:
-            return layered
+            base = plan.base
+            in_cells = np.bincount(plan.graded[1].parents, changes)
+            at_entities = base.reduce(np.add, in_cells[:, None], 0.0)
+            is_idle = at_entities < (IDLE * tol) ** power / len(in_cells)
+            gradings = np.where(is_idle, trial.plan.gradings, plan.gradings)
+            fewer = plan.with_gradings(gradings)
+            return layered if fewer.equals(plan) else solves.trial(fewer, trial.degree)
         # A layer that is thinner still shows more of itself with each step.
         plan = layered.strategy.within_thin_layers() if change > 2 * before else None
         before = change
@@ -123,13 +140,3 @@ def _means(groups: NDArray, weights: Floats, values: Floats, count: int = 0) -> 
     sums = np.zeros((max(count, groups.max() + 1), 2, values.shape[1]))
     np.add.at(sums, groups, np.stack([weights * values, weights], axis=1)[:, None])
     return sums[:, 0] / np.maximum(sums[:, 1], TINY)
-
-
-def _in_layers(solves: Solves, layered: Trial, trial: Trial) -> tuple[float, float]:
-    """The change from a trial within the deep layers of another, and their own error."""
-    is_deep = layered.plan.is_graded & (layered.plan.distances < SIGMA)
-    fields = layered.fields
-    _, changes = norms.distances(solves.comm, layered.network, trial.network, fields, layered.sizes)
-    power = layered.found.power
-    change = np.linalg.norm(changes[is_deep[layered.places]].ravel(), power)
-    return float(change), float(layered.found.errors[is_deep].sum() ** (1 / power))
