@@ -25,6 +25,8 @@ MOST_GROWTH = 4
 """After the first step, the smaller cells may multiply the nodes by so much."""
 ERRATIC = 2
 """Quadrature's error may be so many times the change that smaller cells have made."""
+SHIFT = 0.4
+"""The share of a layer by which they are shifted. Bisection never gives those places."""
 SETTLED = 0.1
 """Solves agree if they differ by less than this share of ``tol``."""
 GROWS = 2
@@ -111,6 +113,19 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
         zoom = Zoom(finer, centres, max(left, zoom.pollution / ERRATIC / 2**halvings))
         suspects = worst_cells(finer, suspects[trial.cells_at(finer.centres)])
     return zoom
+
+
+def in_layers(solves: Solves, trial: Trial) -> float:
+    """The change of a solve when its layers are shifted, unless its own error explains it.
+
+    Thin cells cannot be shrunk one by one, so this measures what a jump among them does.
+    """
+    plan = trial.plan
+    cuts = (np.arange(plan.parts * plan.layers.max()) + SHIFT) / plan.parts
+    solution = solves.solution(plan.with_cuts(np.r_[0, cuts, plan.layers.max()]), trial.degree + 1)
+    change = float(solves.distances(trial, solution.network).max())
+    solves.record(solution, change, is_checked=False)
+    return change if change > ERRATIC * trial.strategy.tail_at(trial.degree + 1) else 0.0
 
 
 def on_line(solves: Solves, trial: Trial, tol: float) -> Zoom:

@@ -28,6 +28,8 @@ SAVING = 0.85
 """Another degree, or fewer layers, must promise at most this share of the DOFs."""
 MOST_SAVINGS = 3
 """How many solves may be spent on making a result smaller that is accurate enough."""
+MOST_SEARCHES = 4
+"""Each finds unseen boundary layers of about one thickness."""
 WASTED = 8
 """A restart costs solves, so bisection must have made so many times the coarse cells."""
 DOMINATES = 0.9
@@ -69,7 +71,7 @@ class Loop:
         self._calibration = 1.0
         self._savings = 0
         # A fit reads the values on the walls, so it needs no search for layers there.
-        self._has_searched_walls = truth is not None
+        self._searches_left = MOST_SEARCHES if truth is None else 0
         self._needs_thin_cells = False
         self._checked: list[float] = []
         self._best: Adapted | None = None
@@ -138,14 +140,16 @@ class Loop:
         return obstacle if result.error == min(self._checked) else STALLED
 
     def _with_unseen_layers(self, trial: Trial) -> Trial | None:
-        """The first time, a trial with the boundary layers that this one does not show, if any."""
-        if self._has_searched_walls:
+        """A trial with the boundary layers that this one does not show, until none are found."""
+        if not self._searches_left:
             return None
-        self._has_searched_walls = True
         layered = walls.with_unseen_layers(self._solves, trial, self._tol)
-        if layered is not None:
-            self._needs_thin_cells = True
-            self._last_step = None
+        if layered is None:
+            self._searches_left = 0
+            return None
+        self._searches_left -= 1
+        self._needs_thin_cells = True
+        self._last_step = None
         return layered
 
     def _chosen_by_check(self, result: Adapted, trial: Trial, reference: Reference) -> Trial | None:

@@ -17,7 +17,7 @@ from dolfinx_nn._fenics.adapt import jumps, kinks, points, rounding
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.points import Zoom
-from dolfinx_nn._fenics.adapt.strategy import Strategy
+from dolfinx_nn._fenics.adapt.strategy import SUSPECT, Strategy
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial
 from dolfinx_nn._models.network import Network
 
@@ -33,6 +33,8 @@ FEWER = 4
 """The factor by which those nodes are thinned out on a line, if their rounding may matter."""
 POLLUTED = 3
 """An error of so many times the indicators' estimate does not come from the cells' own fit."""
+MARGIN = 0.2
+"""Then this share is added to the distance, as the reference's quadrature errs at random too."""
 POOR = 0.5
 """A reference needs smaller cells if its own error exceeds this share of what it measures."""
 NEGLIGIBLE = 0.01
@@ -90,7 +92,7 @@ class References:
             pollution += zoom.pollution
             pollution = max(pollution, _from_afar(trial, reference.trial, distances.max()))
         if self._is_polluted:
-            pollution = max(pollution, self._negligible)
+            pollution = max(pollution + MARGIN * distances.max(), self._negligible)
         centres = np.vstack([zoom.centres, reference.zoomed_at])
         reference = reference._replace(pollution=pollution, zoomed_at=centres, is_deeper=is_deeper)
         return reference, distances
@@ -212,8 +214,22 @@ class References:
                 suspects = np.vstack([suspects, self._suspects(finer, strips)])
             elif change > explained:
                 pollution += change
+        elif self._may_jump_in_layers(finer, strips):
+            pollution = max(pollution, jumps.in_layers(self._solves, finer))
         hidden = self._hidden(strips, finer.found.power)
         return Reference(finer, pollution, hidden, suspects, centres)
+
+    def _may_jump_in_layers(self, finer: Trial, strips: kinks.Strips) -> bool:
+        """Whether a thin cell stands out, or a step lies where one layer meets the next."""
+        plan = finer.plan
+        if self._is_fit or not plan.is_thin.any():
+            return False
+        is_between = plan.base.dimensions[plan.facet_holders] == plan.base.width - 1
+        steps = strips.doubtful[is_between & strips.is_step]
+        if np.linalg.norm(steps, finer.found.power) > kinks.HIDDEN_SHARE * self._tol:
+            return True
+        is_rough = finer.found.decays > SUSPECT**finer.found.power
+        return self._is_polluted or bool((jumps.holds_jump(finer) & is_rough & plan.is_thin).any())
 
     def _strips(self, trial: Trial) -> kinks.Strips:
         return kinks.strips_of(self._solves.comm, trial, self._is_fit)

@@ -32,10 +32,8 @@ MOST = 0.4
 """That must hold along this share of a facet, and not only where another wall's layer ends."""
 MATTERS = 0.2
 """It counts if it changes the solution by this share of ``tol``."""
-IDLE = 0.2
-"""The facets that would together change it by less than this share get no layers."""
 RESOLVED = 0.3
-"""Its cells' own error is at most this share of that. Otherwise the solver fails on thin cells."""
+"""Its cells' own error is at most this share of that. Otherwise thin cells only do harm."""
 
 
 def with_unseen_layers(solves: Solves, trial: Trial, tol: float) -> Trial | None:
@@ -50,37 +48,37 @@ def with_unseen_layers(solves: Solves, trial: Trial, tol: float) -> Trial | None
     solution = solves.solution(probe, int(np.clip(trial.degree, *DEGREES[base.width - 1])))
     solves.record(solution, trial.strategy.estimate, is_checked=False)
     is_found = is_candidate & _stands_out(solves, probe, solution, trial, tol)
-    if not is_found.any():
-        return None
+    return _confirmed(solves, trial, is_found, depth, tol) if is_found.any() else None
 
+
+def _confirmed(solves: Solves, trial: Trial, is_found: Mask, depth: int, tol: float) -> Trial | None:
+    """The trial with layers at those of some facets where they change it, if there are any."""
+    power = trial.found.power
     gradings = trial.plan.gradings.copy()
     gradings["depth"][is_found] = depth
-    return _confirmed(solves, trial, trial.plan.with_gradings(gradings), tol)
-
-
-def _confirmed(solves: Solves, trial: Trial, first: Plan, tol: float) -> Trial | None:
-    """The trial with those of a plan's new layers that change it, if any do."""
-    power = trial.found.power
-    plan: Plan | None = first
+    plan: Plan | None = trial.plan.with_gradings(gradings)
     before = 0.0
     while plan is not None:
         layered = solves.trial(plan, trial.degree)
-        is_deep = plan.is_graded & (plan.distances < SIGMA)
-        changes = is_deep * solves.in_cells(layered, trial)
-        change = changes.sum() ** (1 / power)
-        error = layered.found.errors[is_deep].sum() ** (1 / power)
-        if change > MATTERS * tol and error < RESOLVED * change:
-            base = plan.base
-            in_cells = np.bincount(plan.graded[1].parents, changes)
-            at_entities = base.reduce(np.add, in_cells[:, None], 0.0)
-            is_idle = at_entities < (IDLE * tol) ** power / len(in_cells)
-            gradings = np.where(is_idle, trial.plan.gradings, plan.gradings)
-            fewer = plan.with_gradings(gradings)
+        changes = _by_entity(plan, solves.in_cells(layered, trial)) * is_found
+        errors = _by_entity(plan, layered.found.errors)
+        is_kept = changes > errors / RESOLVED**power
+        is_kept &= changes > (MATTERS * tol) ** power / is_found.sum()
+        if changes[is_kept].sum() > (MATTERS * tol) ** power:
+            fewer = plan.with_gradings(np.where(is_kept, plan.gradings, trial.plan.gradings))
             return layered if fewer.equals(plan) else solves.trial(fewer, trial.degree)
+        change = changes.sum() ** (1 / power)
         # A layer that is thinner still shows more of itself with each step.
         plan = layered.strategy.within_thin_layers() if change > 2 * before else None
         before = change
     return None
+
+
+def _by_entity(plan: Plan, values: Floats) -> Floats:
+    """The sums of the graded cells' values over the deep layers around each base entity."""
+    is_deep = plan.is_graded & (plan.distances < SIGMA)
+    in_base_cells = np.bincount(plan.graded[1].parents, values * is_deep)
+    return plan.base.reduce(np.add, in_base_cells[:, None], 0.0)
 
 
 def _candidates(plan: Plan) -> tuple[Mask, int]:
