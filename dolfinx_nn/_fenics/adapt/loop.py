@@ -34,6 +34,8 @@ WASTED = 8
 """A restart costs solves, so bisection must have made so many times the coarse cells."""
 DOMINATES = 0.9
 """It also needs this share of the error at graded facets. Otherwise the other cells matter too."""
+ACROSS = 0.5
+"""The error across thin cells needs a step of its own from this share of the goal on."""
 MOST_CALIBRATION = 100
 """After a miss, the estimates are scaled to fit it, unless that takes more than this factor."""
 STUCK = 0.6
@@ -48,6 +50,7 @@ RETREAT = 1.1
 USELESS = 0.3
 """A run that ends with a larger error has gone astray, even if it has only run out of DOFs."""
 TOO_LARGE = "More would exceed max_dofs={:,}."
+TOO_THIN = "The cells are as thin as their coordinates allow."
 STALLED = (
     "It no longer falls. Rounding or the solver's tolerance may limit it, or noise in the data, or "
     "data that jump within cells: put those jumps on facets of msh."
@@ -203,10 +206,8 @@ class Loop:
         choices = degrees.choices(degree, self._usual_degree)
         across = strategy.across_layers(choices[-1])
         if across > self._goal and strategy.across_layers(degree) > DOMINATES * strategy.estimate:
-            plan = trial.plan.with_half_layers()
-            if not plan.equals(trial.plan) and self._fits(plan, trial):
-                self._last_step = None
-                return plan, degree
+            if finer := self._finer_across(trial, degree):
+                return finer
         if strategy.estimate < degrees.REACH * self._goal or degree < self._usual_degree:
             sizes = {own: strategy.size(own, self._goal) for own in choices}
             best = min(sizes, key=sizes.__getitem__)
@@ -225,8 +226,21 @@ class Loop:
         else:
             return TOO_LARGE.format(self._max_dofs)
         if degree == trial.degree and plan.equals(trial.plan):
-            return "The cells are as thin as their coordinates allow."
+            # No step is taken while the error across the layers nearly fills the goal.
+            return self._finer_across(trial, choices[-1]) or TOO_THIN
         self._last_step = LastStep(strategy, max(goal, strategy.estimate / TRUSTED))
+        return plan, degree
+
+    def _finer_across(self, trial: Trial, highest: int) -> tuple[Plan, int] | None:
+        """One degree more, up to the highest, or else half layers. None if they would not help."""
+        if trial.strategy.across_layers(trial.degree) < ACROSS * self._goal:
+            return None
+        degree = min(trial.degree + 1, highest)
+        plan = trial.plan if degree > trial.degree else trial.plan.with_half_layers()
+        is_same = degree == trial.degree and plan.equals(trial.plan)
+        if is_same or trial.dofs(plan, degree) > self._max_dofs:
+            return None
+        self._last_step = None
         return plan, degree
 
     def _restarts(self, trial: Trial, plan: Plan) -> bool:

@@ -173,10 +173,11 @@ class Strategy:
         matters = errors * len(errors) > (self.estimate / HIDDEN) ** power
         gains = gain / DEGREE_GAIN * np.minimum(self._records["factor"], HIDDEN_GAIN)
         more = np.ceil(np.log(gains) / -np.log(self._records["rate"])).astype(int)
+        more *= matters
         if self._tdim > 1:
-            # Layers at facets cost much, and the check adds further ones while they change it.
-            more[self._is_facet] = np.minimum(more[self._is_facet], DEEPER)
-        more = np.minimum(more * matters, self._room())
+            # A facet's error may have been put down to its vertex. The check adds further layers.
+            more = np.where(self._is_facet, more.clip(self._targets.layers > 0, DEEPER), more)
+        more = np.minimum(more, self._room())
         return _bisected(self._with_layers(self._targets.layers + more), halvings)
 
     def hiding_points(self, degree: int, tol: float) -> Mask:
