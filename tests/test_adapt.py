@@ -81,6 +81,21 @@ def test_boundary_layers_get_thin_cells(norm, width):
     assert max(step.dofs for step in result.history) < 60_000
 
 
+@pytest.mark.slow
+def test_a_tight_tolerance_halves_the_layers():
+    """Bisection cannot lower the error across thin cells."""
+
+    def exact(x):
+        return torch.exp(-1e3 * x[:, 0])
+
+    def solve(msh, degree):
+        return diffusion(msh, degree, exact, reaction=1e6)
+
+    result = dnn.adapt(solve, mesh.create_unit_square(COMM, 1, 1), 1e-7)
+    assert_honest(result, 1e-7, true_error(result.function, exact))
+    assert dofs(result) < 10_000
+
+
 def test_a_layer_that_makes_the_coarse_solutions_oscillate_everywhere():
     def exact(x):
         return torch.exp(1e3 * (x[:, 0] - 1))

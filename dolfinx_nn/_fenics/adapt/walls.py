@@ -24,7 +24,7 @@ THINNEST = 1e-8
 """Cells so small that theirs would be thinner than this get none, as it would spoil the solve."""
 FEWEST_LAYERS = 3
 """On a mesh that is fine already, a thin cell still lies so many layers deep."""
-DEGREES = {1: (3, 12), 2: (3, 12), 3: (3, 4)}
+DEGREES = {1: (3, 12), 2: (3, 12), 3: (3, 3)}
 """For each dimension, the range of that solve's degree. Within it, the result's is taken."""
 STANDS_OUT = 10
 """A layer changes the thin cells so many times more than it does the cell behind them."""
