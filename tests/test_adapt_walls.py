@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import ufl
-from dolfinx import fem, mesh
+from dolfinx import fem
 from dolfinx.fem.petsc import LinearProblem
 from mpi4py import MPI
 

@@ -133,7 +133,7 @@ class Solves:
         return np.maximum(distances, at_own * is_max)
 
     def in_cells(self, finer: Trial, coarser: Trial) -> Floats:
-        """The distance between two trials in each graded cell of the finer one, like its ``found.errors``."""
+        """The distance of two trials in each graded cell of the finer, like ``found.errors``."""
         nets = finer.network, coarser.network
         _, distances = norms.distances(self.comm, *nets, finer.fields, finer.sizes)
         return (distances[np.argsort(finer.places)] ** finer.found.power).sum(axis=1)

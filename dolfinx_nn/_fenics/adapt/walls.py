@@ -51,7 +51,9 @@ def with_unseen_layers(solves: Solves, trial: Trial, tol: float) -> Trial | None
     return _confirmed(solves, trial, is_found, depth, tol) if is_found.any() else None
 
 
-def _confirmed(solves: Solves, trial: Trial, is_found: Mask, depth: int, tol: float) -> Trial | None:
+def _confirmed(
+    solves: Solves, trial: Trial, is_found: Mask, depth: int, tol: float
+) -> Trial | None:
     """The trial with layers at those of some facets where they change it, if there are any."""
     power = trial.found.power
     gradings = trial.plan.gradings.copy()
