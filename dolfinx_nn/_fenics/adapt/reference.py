@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dolfinx_nn._core.space import Floats
-from dolfinx_nn._fenics.adapt import jumps, kinks, points, rounding
+from dolfinx_nn._fenics.adapt import jumps, kinks, points, rounding, walls
 from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.points import Zoom
@@ -27,8 +27,6 @@ NODES = 4000
 """It has about so many nodes spread evenly, to see what the coarse cells have missed."""
 ZERO_NODES = 64_000
 """The same if a sub-field is zero so far: all of it may lie in a peak between the nodes."""
-WALL_GAP = 0.02
-"""In 2D, its quadrature points on a wall are at most this share of the body apart."""
 FEWER = 4
 """The factor by which those nodes are thinned out on a line, if their rounding may matter."""
 POLLUTED = 3
@@ -112,10 +110,8 @@ class References:
         nodes = NODES if trial.sizes.all() else ZERO_NODES
         cells = nodes * math.factorial(tdim) / (degree + 1) ** tdim
         plan = graded.with_cells(cells)
-        if tdim == 2 and not self._is_fit:
-            # A Gauss rule for a load of degree p leaves gaps of up to π / (p + 3) of a side.
-            body = np.ptp(plan.base.x, axis=0).max()
-            plan = plan.with_short_walls(WALL_GAP * body * (degree + 4) / math.pi)
+        if not self._is_fit:
+            plan = walls.with_short_walls(plan, degree)
         finer = trial if plan.equals(trial.plan) else self._solves.trial(plan, degree, trial)
         # On a line, the rounding of so many cells adds up. Fewer see all that is smooth in these.
         while tdim == 1 and cells * rounding.at_most(finer, 1 / cells) > self._tol:

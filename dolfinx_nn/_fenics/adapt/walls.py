@@ -5,6 +5,8 @@ one very thin cell along the wall takes the true slope there, or with a weakly i
 whole height. So a solve with such cells tells which walls need layers.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +20,8 @@ from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.simplex import members
 from dolfinx_nn._fenics.adapt.trials import Solution, Solves, Trial
 
+WALL_GAP = 0.02
+"""In 2D, the quadrature points on a wall are at most this share of the body apart."""
 THICKNESS = 1e-5
 """That of the thin cells, as a share of the body. They show layers a thousand times thinner."""
 THINNEST = 1e-8
@@ -36,29 +40,56 @@ RESOLVED = 0.3
 """Its cells' own error is at most this share of that. Otherwise thin cells only do harm."""
 
 
+class Suspects(NamedTuple):
+    """The facets of a plan that may hide a layer, and the depth of the cells that show it."""
+
+    plan: Plan
+    facets: Mask
+    depth: int
+
+
+def with_short_walls(plan: Plan, degree: int) -> Plan:
+    """In 2D, the plan on whose walls a solve of one degree more sees narrow loads."""
+    if plan.base.width != 3:
+        return plan
+    # A Gauss rule for a load of degree p leaves gaps of up to π / (p + 3) of a side.
+    body = np.ptp(plan.base.x, axis=0).max()
+    return plan.with_short_walls(WALL_GAP * body * (degree + 4) / np.pi)
+
+
 def with_unseen_layers(solves: Solves, trial: Trial, tol: float) -> Trial | None:
     """The trial with layers at the walls and tagged facets that hide one, if any do. Collective."""
-    base = trial.plan.base
-    is_candidate, depth = _candidates(trial.plan)
+    short = _suspects(solves, trial, with_short_walls(trial.plan, trial.degree), tol)
+    if short is None:
+        return None
+    # A layer along a whole wall needs fewer cells on the trial's own facets.
+    if not short.plan.equals(trial.plan) and (long := _suspects(solves, trial, trial.plan, tol)):
+        if layered := _confirmed(solves, trial, long, tol):
+            return layered
+    return _confirmed(solves, trial, short, tol)
+
+
+def _suspects(solves: Solves, trial: Trial, plan: Plan, tol: float) -> Suspects | None:
+    """Solve with one thin cell at each of a plan's walls and tagged facets."""
+    is_candidate, depth = _candidates(plan)
     if not is_candidate.any():
         return None
-    gradings = np.zeros_like(trial.plan.gradings)
+    gradings = np.zeros_like(plan.gradings)
     gradings["depth"] = depth * is_candidate
-    probe = Plan(base, gradings).with_cuts(np.array([0.0, depth]))
-    solution = solves.solution(probe, int(np.clip(trial.degree, *DEGREES[base.width - 1])))
+    probe = Plan(plan.base, gradings).with_cuts(np.array([0.0, depth]))
+    solution = solves.solution(probe, int(np.clip(trial.degree, *DEGREES[plan.base.width - 1])))
     solves.record(solution, trial.strategy.estimate, is_checked=False)
-    is_found = is_candidate & _stands_out(solves, probe, solution, trial, tol)
-    return _confirmed(solves, trial, is_found, depth, tol) if is_found.any() else None
+    facets = is_candidate & _stands_out(solves, probe, solution, trial, tol)
+    return Suspects(plan, facets, depth) if facets.any() else None
 
 
-def _confirmed(
-    solves: Solves, trial: Trial, is_found: Mask, depth: int, tol: float
-) -> Trial | None:
-    """The trial with layers at those of some facets where they change it, if there are any."""
+def _confirmed(solves: Solves, trial: Trial, suspects: Suspects, tol: float) -> Trial | None:
+    """The trial with layers at those suspects where they change it, if there are any."""
     power = trial.found.power
-    gradings = trial.plan.gradings.copy()
+    without, is_found, depth = suspects
+    gradings = without.gradings.copy()
     gradings["depth"][is_found] = depth
-    plan: Plan | None = trial.plan.with_gradings(gradings)
+    plan: Plan | None = without.with_gradings(gradings)
     before = 0.0
     while plan is not None:
         layered = solves.trial(plan, trial.degree)
@@ -67,7 +98,7 @@ def _confirmed(
         is_kept = changes > errors / RESOLVED**power
         is_kept &= changes > (MATTERS * tol) ** power / is_found.sum()
         if changes[is_kept].sum() > (MATTERS * tol) ** power:
-            fewer = plan.with_gradings(np.where(is_kept, plan.gradings, trial.plan.gradings))
+            fewer = plan.with_gradings(np.where(is_kept, plan.gradings, without.gradings))
             return layered if fewer.equals(plan) else solves.trial(fewer, trial.degree)
         change = changes.sum() ** (1 / power)
         # A layer that is thinner still shows more of itself with each step.
