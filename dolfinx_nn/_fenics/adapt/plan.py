@@ -185,9 +185,14 @@ class Plan:
         return x[cells.nodes].mean(axis=1)
 
     @cached_property
+    def edge_lengths(self) -> Floats:
+        """``(graded cells, edges)``."""
+        return Base(*self.graded, self.base.limits).edge_lengths
+
+    @cached_property
     def diameters(self) -> Floats:
         """The longest edge of each graded cell."""
-        return Base(*self.graded, self.base.limits).edge_lengths.max(axis=1)
+        return self.edge_lengths.max(axis=1)
 
     @cached_property
     def within(self) -> Ints:

@@ -66,7 +66,12 @@ def at_free_facets(solves: Solves, trial: Trial) -> float:
     with_fewer = solves.trial(cut, trial.degree)
     if _agree_on_facets(with_all, with_fewer, cut.layers < deep.layers):
         return 0.0
-    return solves.change(with_all, with_fewer)
+    change = solves.change(with_all, with_fewer)
+    if change > with_all.strategy.estimate + with_fewer.strategy.estimate:
+        return change
+    # The coarse cells' own error may explain it.
+    thinnest = (thickness(deep.base) * SIGMA**deep.layers).min()
+    return min(change, float(at_most(trial, thinnest)))
 
 
 @torch.no_grad()

@@ -88,6 +88,7 @@ class Strategy:
         self._is_inner = self._targets.of_cell >= 0
         self._is_facet = plan.base.dimensions[self._targets.entities] == self._tdim - 1
         is_level = found.slopes.min(axis=1) < LEVEL * found.slopes.max(axis=1)
+        is_level &= found.slopes.argmin(axis=1) != plan.edge_lengths.argmin(axis=1)
         self._is_across = plan.is_thin & is_level & (self._tdim == 2)
         following = self._by_target(self._errors(degree + 1))
         self._decays = following / np.maximum(self._by_target(found.errors), TINY)
