@@ -17,33 +17,37 @@ COMM = MPI.COMM_SELF
 
 
 @pytest.mark.parametrize(
-    ("cell", "norm", "height"), [("triangle", "max", 0.1), ("interval", "H1", 1e-3)]
+    ("cell", "norm", "height", "breadth"),
+    [("triangle", "max", 0.1, 1e3), ("triangle", "max", 0.1, 0.03), ("interval", "H1", 1e-3, 1e3)],
 )
-def test_a_flux_causes_a_layer_that_no_cell_shows(cell, norm, height):
+def test_a_flux_causes_a_layer_that_no_cell_shows(cell, norm, height, breadth):
     width = 1e-6
 
     def solve(msh, degree):
-        """Its solution is cos(πx) + height exp((x - 1) / width)."""
+        """Its solution is cos(πx) + height exp((x - 1) / width - ((y - 0.3) / breadth)²)."""
         V = fem.functionspace(msh, ("Lagrange", degree))
-        w, v, x = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.SpatialCoordinate(msh)[0]
+        w, v, x = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.SpatialCoordinate(msh)
         flux = ufl.conditional(ufl.FacetNormal(msh)[0] > 0.5, height * width, 0.0)
+        if cell == "triangle":
+            flux *= ufl.exp(-(((x[1] - 0.3) / fem.Constant(msh, breadth)) ** 2))
         return LinearProblem(
             (width**2 * ufl.inner(ufl.grad(w), ufl.grad(v)) + w * v) * ufl.dx,
-            (1 + (np.pi * width) ** 2) * ufl.cos(np.pi * x) * v * ufl.dx + flux * v * ufl.ds,
+            (1 + (np.pi * width) ** 2) * ufl.cos(np.pi * x[0]) * v * ufl.dx + flux * v * ufl.ds,
             petsc_options_prefix="layer_",
             petsc_options=DIRECT,
         ).solve()
 
     net = dnn.adapt(solve, meshes.box(COMM, cell, 8), 1e-2, norm=norm).network
     depths = torch.logspace(-10, 0, 4000, dtype=torch.float64)
-    x = torch.stack([1 - depths, 0 * depths + 0.3], 1)[:, : net.gdim]
-    layer = height * torch.exp(-depths / width)
-    if norm == "max":
-        assert (net(x) - torch.cos(np.pi * x[:, 0]) - layer).abs().max() < 1e-2
-    else:
-        slopes = layer / width - np.pi * torch.sin(np.pi * x[:, 0])
-        misses = net.grad(x)[:, 0] - slopes
-        assert torch.trapezoid(misses**2, depths) < 1e-4 * torch.trapezoid(slopes**2, depths)
+    for y in 0.25, 0.3, 0.32:
+        x = torch.stack([1 - depths, 0 * depths + y], 1)[:, : net.gdim]
+        layer = height * torch.exp(-depths / width - ((y - 0.3) / breadth) ** 2)
+        if norm == "max":
+            assert (net(x) - torch.cos(np.pi * x[:, 0]) - layer).abs().max() < 1e-2
+        else:
+            slopes = layer / width - np.pi * torch.sin(np.pi * x[:, 0])
+            misses = net.grad(x)[:, 0] - slopes
+            assert torch.trapezoid(misses**2, depths) < 1e-4 * torch.trapezoid(slopes**2, depths)
 
 
 def test_a_singular_flux_without_divergence():

@@ -132,7 +132,7 @@ class References:
             finer, at_corners = self._deepened(finer, Strategy.within_corners)
             error += at_corners
         if not self._is_fit:
-            error += rounding.at_free_facets(self._solves, finer)
+            error += rounding.at_free_facets(self._solves, finer, SETTLED * self._tol)
         return finer, error
 
     def _deepened(

@@ -48,18 +48,14 @@ def within_line(solves: Solves, trial: Trial) -> float:
     return _spring(trial) * float((distances / plan.diameters).sum())
 
 
-def at_free_facets(solves: Solves, trial: Trial) -> float:
+def at_free_facets(solves: Solves, trial: Trial, negligible: float) -> float:
     """The change that the thinnest layers make, unless their facets' values are given. Collective.
 
-    It takes two solves on the coarse cells: with those layers, and with none thinner than
-    ``sqrt(eps)`` of the body, where the spring is still weak.
+    It takes two solves on the coarse cells, with and without those layers. If these cells' own
+    error may explain the change, the trial's cells are tried too.
     """
     deep = solves.coarse.with_layers_of(trial.plan)
-    safe = np.sqrt(trial.network.space.mesh.eps)
-    most = np.log(safe / thickness(deep.base)) // np.log(SIGMA)
-    gradings = deep.gradings.copy()
-    gradings["depth"] = np.minimum(deep.layers, most.clip(1))
-    cut = deep.with_gradings(gradings)
+    cut = _with_safe_layers(deep, trial)
     if cut.equals(deep):
         return 0.0
     with_all = solves.trial(deep, trial.degree)
@@ -67,11 +63,20 @@ def at_free_facets(solves: Solves, trial: Trial) -> float:
     if _agree_on_facets(with_all, with_fewer, cut.layers < deep.layers):
         return 0.0
     change = solves.change(with_all, with_fewer)
-    if change > with_all.strategy.estimate + with_fewer.strategy.estimate:
+    if change < negligible or change > with_all.strategy.estimate + with_fewer.strategy.estimate:
         return change
-    # The coarse cells' own error may explain it.
-    thinnest = (thickness(deep.base) * SIGMA**deep.layers).min()
-    return min(change, float(at_most(trial, thinnest)))
+    return solves.change(trial, solves.trial(_with_safe_layers(trial.plan, trial), trial.degree))
+
+
+def _with_safe_layers(plan: Plan, trial: Trial) -> Plan:
+    """The facets' layers end at ``sqrt(eps)`` of the body, where the spring is still weak."""
+    base = plan.base
+    safe = np.sqrt(trial.network.space.mesh.eps)
+    most = (np.log(safe / thickness(base)) // np.log(SIGMA)).clip(1)
+    is_deep = (base.dimensions == base.width - 2) & (plan.layers > most)
+    gradings = plan.gradings.copy()
+    gradings["depth"][is_deep] = most[is_deep]
+    return plan.with_gradings(gradings)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from dolfinx_nn._fenics.adapt.base import SIGMA
 from dolfinx_nn._fenics.adapt.indicators import SLOWEST_DECAY, TINY, Indicators
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.steps import STEPS, Steps
-from dolfinx_nn._fenics.adapt.targets import SLOW, SMOOTH_RATE, find_targets
+from dolfinx_nn._fenics.adapt.targets import SLOW, SMOOTH_RATE, find_targets, inner_shares
 
 FIRST_RATE = 0.4
 """By so much a layer is expected to lower the error, until that is seen. It holds for r^(2/3)."""
@@ -85,7 +85,8 @@ class Strategy:
         self._found = found
         self._tdim = plan.base.width - 1
         self._targets = find_targets(plan, found)
-        self._is_inner = self._targets.of_cell >= 0
+        self._inner = inner_shares(plan, found, self._targets)
+        self._outer = 1 - self._inner
         self._is_facet = plan.base.dimensions[self._targets.entities] == self._tdim - 1
         is_level = found.slopes.min(axis=1) < LEVEL * found.slopes.max(axis=1)
         is_level &= found.slopes.argmin(axis=1) != plan.edge_lengths.argmin(axis=1)
@@ -96,7 +97,7 @@ class Strategy:
         at_targets = self._factors * self._records["error"]
         inner = at_targets.sum()
         self.facet_estimate = float(at_targets[self._is_facet].sum() ** (1 / found.power))
-        outer = found.errors[~self._is_inner].sum()
+        outer = found.errors @ self._outer
         self.inner_estimate = float(inner ** (1 / found.power))
         self.outer_estimate = float(outer ** (1 / found.power))
         self.estimate = float((inner + outer) ** (1 / found.power))
@@ -104,7 +105,7 @@ class Strategy:
     def estimate_at(self, degree: int) -> float:
         """The error of another degree on the same mesh."""
         errors = self._errors(degree)
-        total = errors[~self._is_inner].sum() + self._factors @ self._by_target(errors)
+        total = errors @ self._outer + self._factors @ self._by_target(errors)
         return float(total ** (1 / self._found.power))
 
     def tail_at(self, degree: int) -> float:
@@ -115,7 +116,7 @@ class Strategy:
         errors = self._errors(degree)
         decays = self._found.decays
         further = np.where(self._plan.is_graded, 1.0, KINK_TAIL) * decays / (1 - decays)
-        outer = (errors * (1 + further))[~self._is_inner].sum()
+        outer = (errors * (1 + further)) @ self._outer
         return float((outer + self._factors @ self._by_target(errors)) ** (1 / self._found.power))
 
     @property
@@ -131,7 +132,7 @@ class Strategy:
 
     def across_layers(self, degree: int) -> float:
         """The part of the error that varies across thin triangles, which bisection cannot lower."""
-        errors = self._errors(degree)[self._is_across & ~self._is_inner]
+        errors = (self._errors(degree) * self._outer)[self._is_across]
         return float(errors.sum() ** (1 / self._found.power))
 
     def size(self, degree: int, goal: float) -> float:
@@ -140,7 +141,7 @@ class Strategy:
         goal **= self._found.power
         error, cells = steps.outcome(steps.price(goal))
         # What is out of reach counts like refinement everywhere, at the rate of a singularity.
-        growth = (1 + cells / len(self._is_inner)) * max(error / goal, 1)
+        growth = (1 + cells / len(self._inner)) * max(error / goal, 1)
         return growth * self._plan.nodes(degree)
 
     def refined(self, degree: int, goal: float) -> Plan:
@@ -234,7 +235,7 @@ class Strategy:
         layers = self._targets.layers
         fewest = np.maximum(layers - layers // TRIMMED - 1, 0)
         gradings = self._gradings(degree, fewest)
-        outer = self._errors(degree)[~self._is_inner].sum()
+        outer = self._errors(degree) @ self._outer
         spare = max(goal**self._found.power - outer, 0)
         return self._with_layers(np.minimum(fewest + gradings.taken(gradings.price(spare)), layers))
 
@@ -299,7 +300,7 @@ class Strategy:
         errors = self._factors * self._by_target(self._errors(degree))
         # A layer cuts each cell at a vertex into tdim + 1, and doubles those at a facet.
         parts = self._tdim - self._plan.base.dimensions[targets.entities]
-        cells = np.maximum(self._by_target(np.ones(len(targets.of_cell))), 1) * parts
+        cells = np.maximum(self._sums(targets.of_cell, np.ones(len(targets.of_cell))), 1) * parts
         gains = np.exp(logarithms.clip(max=LARGEST_EXPONENT))
         return Steps(errors[:, None] * gains, cells[:, None] * added)
 
@@ -318,7 +319,7 @@ class Strategy:
         # Halving a smooth cell's size divides its error by 2 ** degree.
         rates = np.where(is_thin, THIN_HALVING, 0.5**degree) ** self._found.power
         rates[self._is_across] = 1
-        errors = self._errors(degree) * ~self._is_inner
+        errors = self._errors(degree) * self._outer
         left = np.zeros((len(at_point), STEPS + 1))
         np.add.at(left, parents, errors[:, None] * rates[:, None] ** halvings)
         cells = CLOSURE + np.bincount(parents, is_thin, len(left))
@@ -330,8 +331,8 @@ class Strategy:
         return np.maximum(most - self._targets.layers, 0)
 
     def _by_target(self, values: Floats) -> Floats:
-        """The sums over each target's innermost cells."""
-        return self._sums(self._targets.of_cell, values)
+        """The sums of the errors that each target causes in its innermost cells."""
+        return self._sums(self._targets.of_cell, self._inner * values)
 
     def _by_patch(self, values: Floats) -> Floats:
         """The sums over the graded cells of each target's base cells."""

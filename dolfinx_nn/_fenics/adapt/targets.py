@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dolfinx_nn._core.space import Ints, Mask
-from dolfinx_nn._fenics.adapt.indicators import Indicators
+from dolfinx_nn._core.space import Floats, Ints, Mask
+from dolfinx_nn._fenics.adapt.indicators import THIN, TINY, Indicators
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.simplex import dimensions, edge_ends, members, sides
 
@@ -17,6 +17,8 @@ ALONG = 0.3
 """Along an edge or facet with a layer, the squared slope is at most this share of that across."""
 SMOOTH_RATE = 0.02
 """A point at which one layer leaves less than this share of the error is not singular."""
+ACROSS = 0.03
+"""All error of a thin cell is its target's once the squared slope across has this share."""
 DOMINANT = 0.3
 """A vertex that bisection has made needs this share of all errors, as most are ordinary points."""
 
@@ -57,6 +59,17 @@ def find_targets(plan: Plan, found: Indicators) -> Targets:
     layers = base.reduce(np.maximum, fewest, 0)[entities] * plan.is_target[entities]
     layers = np.maximum(layers, holders.layers[entities])
     return Targets(entities, layers, touched(plan.within), touched(base.entities))
+
+
+def inner_shares(plan: Plan, found: Indicators, targets: Targets) -> Floats:
+    """The share of each graded cell's error that more layers at its target would lower.
+
+    An error that varies only along a thin cell is the same in thinner ones. It needs bisection.
+    """
+    is_short = THIN * plan.edge_lengths < plan.diameters[:, None]
+    across = (found.slopes * is_short).max(axis=1) / np.maximum(found.slopes.max(axis=1), TINY)
+    shares = np.minimum(across / ACROSS, 1) ** (found.power / 2)
+    return np.where(plan.is_thin & is_short.any(axis=1), shares, 1) * (targets.of_cell >= 0)
 
 
 def _elected(plan: Plan, found: Indicators) -> Mask:
