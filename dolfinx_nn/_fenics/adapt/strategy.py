@@ -235,7 +235,7 @@ class Strategy:
         layers = self._targets.layers
         fewest = np.maximum(layers - layers // TRIMMED - 1, 0)
         gradings = self._gradings(degree, fewest)
-        outer = self._errors(degree) @ self._outer
+        outer = float(self._errors(degree) @ self._outer)
         spare = max(goal**self._found.power - outer, 0)
         return self._with_layers(np.minimum(fewest + gradings.taken(gradings.price(spare)), layers))
 
