@@ -14,6 +14,13 @@ from dolfinx_nn._fenics.adapt.truth import Truth, distance_from
 
 MOST_REST = 2
 """The reference's own error counts for at most so many times its distance from the result."""
+CLOSE = 0.6
+"""An error between this share of ``tol`` and ``tol`` is measured a second time.
+
+The reference's cells straddle the result's facets, so their rule can miss a seventh of it.
+"""
+MARGIN = 1.02
+"""The second rule, on the result's own cells, misses less than this factor."""
 
 
 class Check:
@@ -21,6 +28,7 @@ class Check:
 
     def __init__(self, solves: Solves, tol: float, truth: Truth | None) -> None:
         self._solves = solves
+        self._tol = tol
         self._truth = truth
         self._references = References(solves, tol, is_fit=truth is not None)
 
@@ -39,12 +47,11 @@ class Check:
     def _measured(self, solution: Solution, distances: Floats, reference: Reference) -> Adapted:
         finer = reference.trial
         net = solution.network
-        largest = max(distances.max(), TINY)
-        # The finer solve's own error is partly the same as the result's, and partly orthogonal.
-        same = finer.strategy.hidden + reference.pollution
-        rest = min(finer.strategy.tail_at(finer.degree + 1), MOST_REST * largest)
-        errors = distances / largest * np.hypot(largest + same, rest)
-        errors = np.maximum(errors, reference.in_strips)
+        errors = _errors(distances, reference)
+        has_integrals = any(field.norm != "max" for field in finer.fields)
+        if has_integrals and CLOSE * self._tol < errors.max() <= self._tol:
+            second = MARGIN * self._solves.on_own_cells(finer, net)
+            errors = _errors(np.maximum(distances, second), reference)
         if self._truth is not None:
             direct = distance_from(self._solves.comm, net, self._truth, finer.fields[0])
             errors = np.maximum(errors, direct / (finer.sizes[0] or 1.0))
@@ -53,3 +60,13 @@ class Check:
         by_number = {field.number: own for field, own in zip(finer.fields, errors.tolist())}
         tags = solution.refinement[1:]
         return Adapted(solution.function, net, error, by_number, self._solves.history, *tags)
+
+
+def _errors(distances: Floats, reference: Reference) -> Floats:
+    """The sub-fields' distances from the reference, with its own error."""
+    finer = reference.trial
+    largest = max(distances.max(), TINY)
+    # That error is partly the same as the result's, and partly orthogonal.
+    same = finer.strategy.hidden + reference.pollution
+    rest = min(finer.strategy.tail_at(finer.degree + 1), MOST_REST * largest)
+    return np.maximum(distances / largest * np.hypot(largest + same, rest), reference.in_strips)

@@ -161,15 +161,24 @@ def sizes(comm: MPI.Comm, net: Network, fields: list[SubField]) -> Floats:
 
 
 def distances(
-    comm: MPI.Comm, net: Network, other: Network, fields: list[SubField], sizes: Floats
+    comm: MPI.Comm,
+    net: Network,
+    other: Network,
+    fields: list[SubField],
+    sizes: Floats,
+    is_dense: bool = False,
 ) -> tuple[Floats, Floats]:
-    """The sub-fields' relative norms of ``net - other``: in all, and in each cell. Collective."""
+    """The sub-fields' relative norms of ``net - other``: in all, and in each cell. Collective.
+
+    A dense rule has twice the points in each direction.
+    """
 
     def difference(rule: CellRule, order: int) -> NDArray:
         return rule.own(order) - rule.other(other, order)
 
     # A maximum may lie between the points that suffice for an integral.
-    degree = max((4 if field.norm == "max" else 2) * field.degree for field in fields)
+    is_dense |= any(field.norm == "max" for field in fields)
+    degree = (4 if is_dense else 2) * max(field.degree for field in fields)
     total, in_cells = sampled_norms(comm, net, fields, degree, difference)
     sizes = np.where(sizes > 0, sizes, 1)
     return total / sizes, in_cells / sizes

@@ -129,8 +129,12 @@ class Solves:
         if not any(is_max):
             return distances
         # A maximum may lie at a vertex of either mesh.
-        at_own, _ = norms.distances(self.comm, net, trial.network, trial.fields, trial.sizes)
-        return np.maximum(distances, at_own * is_max)
+        return np.maximum(distances, self.on_own_cells(trial, net) * is_max)
+
+    def on_own_cells(self, trial: Trial, net: Network) -> Floats:
+        """The same distances, by a dense rule on the network's cells."""
+        nets = net, trial.network
+        return norms.distances(self.comm, *nets, trial.fields, trial.sizes, is_dense=True)[0]
 
     def in_cells(self, finer: Trial, coarser: Trial) -> Floats:
         """The distance of two trials in each graded cell of the finer, like ``found.errors``."""
