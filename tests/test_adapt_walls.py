@@ -1,11 +1,11 @@
-"""``adapt`` where a wall's values are imposed by a flux, or weakly."""
+"""``adapt`` where the error arises at walls: from fluxes, layers, sources and clamped ends."""
 
 import basix.ufl
 import numpy as np
 import pytest
 import torch
 import ufl
-from dolfinx import fem
+from dolfinx import fem, mesh
 from dolfinx.fem.petsc import LinearProblem
 from mpi4py import MPI
 
@@ -48,6 +48,83 @@ def test_a_flux_causes_a_layer_that_no_cell_shows(cell, norm, height, breadth):
             slopes = layer / width - np.pi * torch.sin(np.pi * x[:, 0])
             misses = net.grad(x)[:, 0] - slopes
             assert torch.trapezoid(misses**2, depths) < 1e-4 * torch.trapezoid(slopes**2, depths)
+
+
+def test_a_source_that_is_singular_along_a_free_wall():
+    """Quadrature misses a part of it that falls only like the fifth root of the cells' size."""
+
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree))
+        w, v, x = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.SpatialCoordinate(msh)[0]
+        held = mesh.locate_entities_boundary(msh, 1, lambda x: x[0] == 1)
+        return LinearProblem(
+            ufl.inner(ufl.grad(w), ufl.grad(v)) * ufl.dx,
+            0.2 * x**-0.8 * v * ufl.dx,
+            bcs=[fem.dirichletbc(0.0, fem.locate_dofs_topological(V, 1, held), V)],
+            petsc_options_prefix="source_",
+            petsc_options=DIRECT,
+        ).solve()
+
+    result = dnn.adapt(solve, mesh.create_unit_square(COMM, 1, 1), 0.1)
+    x = torch.logspace(-14, 0, 4000, dtype=torch.float64)
+    misses = result.network.grad(torch.stack([x, 0 * x + 0.3], 1))[:, 0] + x**0.2
+    true = (torch.trapezoid(misses**2, x) * 1.4).sqrt()
+    assert true < min(0.1, 2 * result.error)
+
+
+@pytest.mark.parametrize(("width", "tol"), [(1e-5, 1e-2), (7.5e-6, 3.5e-3)])
+def test_merged_layers_are_measured_on_their_own_cells(width, tol):
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree))
+        w, v = ufl.TrialFunction(V), ufl.TestFunction(V)
+        hot = mesh.locate_entities_boundary(msh, 1, lambda x: x[0] == 0)
+        return LinearProblem(
+            (fem.Constant(msh, width**2) * ufl.inner(ufl.grad(w), ufl.grad(v)) + w * v) * ufl.dx,
+            293 * v * ufl.dx,
+            bcs=[fem.dirichletbc(793.0, fem.locate_dofs_topological(V, 1, hot), V)],
+            petsc_options_prefix="shock_",
+            petsc_options=DIRECT,
+        ).solve()
+
+    u = dnn.adapt(solve, mesh.create_rectangle(COMM, [[0, 0], [1, 0.25]], [4, 1]), tol).function
+    msh = u.function_space.mesh
+    miss = ufl.grad(u - 500 * ufl.exp(-ufl.SpatialCoordinate(msh)[0] / fem.Constant(msh, width)))
+    square = fem.assemble_scalar(fem.form(ufl.inner(miss, miss) * ufl.dx(degree=40)))
+    assert square < tol**2 * 500**2 * 0.25 / (2 * width)
+
+
+def test_the_corners_of_a_clamped_wall_turn_a_whole_beam():
+    """In L2, their error is a thousand times what their cells show."""
+
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree, (2,)))
+        w, v = ufl.TrialFunction(V), ufl.TestFunction(V)
+        held = mesh.locate_entities_boundary(msh, 1, lambda x: x[0] == 0)
+        shear = ufl.inner(ufl.sym(ufl.grad(w)), ufl.sym(ufl.grad(v)))
+        return LinearProblem(
+            (shear + 0.75 * ufl.div(w) * ufl.div(v)) * ufl.dx,
+            ufl.conditional(ufl.FacetNormal(msh)[0] > 0.5, 1.0, 0.0) * v[1] * ufl.ds,
+            bcs=[fem.dirichletbc(np.zeros(2), fem.locate_dofs_topological(V, 1, held), V)],
+            petsc_options_prefix="beam_",
+            petsc_options=DIRECT,
+        ).solve()
+
+    result = dnn.adapt(
+        solve, mesh.create_rectangle(COMM, [[0, 0], [50, 1]], [4, 1]), 1e-3, norm="L2"
+    )
+    fine = mesh.create_rectangle(COMM, [[0, 0], [1, 1]], [40, 16])
+    x = fine.geometry.x
+    x[:, 0] = 50 * x[:, 0] ** 3
+    x[:, 1] = np.sin(np.pi * x[:, 1] / 2) ** 2
+    exact = dnn.to_torch(solve(fine, 4))
+    points, weights = exact.quadrature(8)
+    y = exact(points)
+    true = (
+        weights @ (result.network(points) - y).square().sum(1) / (weights @ y.square().sum(1))
+    ).sqrt()
+    assert true < 1e-3
+    assert 0.5 < result.error / true < 2
+    assert result.network.coefficients.numel() < 2500
 
 
 def test_a_singular_flux_without_divergence():

@@ -118,6 +118,11 @@ class Base:
         return self.reduce(np.maximum, is_part, 0) > 0
 
     @cached_property
+    def is_wall(self) -> Mask:
+        """The facets on the boundary."""
+        return (self.dimensions == self.width - 2) & (self.reduce(np.add, np.ones(1), 0.0) == 1)
+
+    @cached_property
     def edge_lengths(self) -> Floats:
         """``(cells, edges)``, in the order of their columns."""
         ends = edge_ends(self.width)

@@ -24,10 +24,17 @@ MARGIN = 1.02
 
 
 class Check:
-    """The checks of one run. All is collective."""
+    """The checks of one run. All is collective.
+
+    Attributes:
+        coarse: The plan of the user's mesh.
+        best: The result with the least error so far.
+    """
 
     def __init__(self, solves: Solves, tol: float, truth: Truth | None) -> None:
         self._solves = solves
+        self.coarse = solves.coarse
+        self.best: Adapted | None = None
         self._tol = tol
         self._truth = truth
         self._references = References(solves, tol, is_fit=truth is not None)
@@ -59,7 +66,10 @@ class Check:
         self._solves.record(solution, error, is_checked=True)
         by_number = {field.number: own for field, own in zip(finer.fields, errors.tolist())}
         tags = solution.refinement[1:]
-        return Adapted(solution.function, net, error, by_number, self._solves.history, *tags)
+        result = Adapted(solution.function, net, error, by_number, self._solves.history, *tags)
+        if self.best is None or error < self.best.error:
+            self.best = result
+        return result
 
 
 def _errors(distances: Floats, reference: Reference) -> Floats:
@@ -67,6 +77,6 @@ def _errors(distances: Floats, reference: Reference) -> Floats:
     finer = reference.trial
     largest = max(distances.max(), TINY)
     # That error is partly the same as the result's, and partly orthogonal.
-    same = finer.strategy.hidden + reference.pollution
+    same = finer.strategy.hidden + reference.pollution + reference.margin * largest
     rest = min(finer.strategy.tail_at(finer.degree + 1), MOST_REST * largest)
     return np.maximum(distances / largest * np.hypot(largest + same, rest), reference.in_strips)

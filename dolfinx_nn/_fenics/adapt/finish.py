@@ -25,6 +25,8 @@ AIMS = 0.95, 0.75
 """The shares of ``tol`` that a step after a near miss aims at, in turn."""
 ZOOM_SHARES = 0.5, 0.75, 1
 """A result needs fewer of the steps that closed in on points. So many of them are tried in turn."""
+LAYER_SHARES = 0.5, 1
+"""The same for the depth of layers that take their place."""
 NEAR_MISS = 1.5
 """The reference is still fine enough for a result whose error is smaller by this factor."""
 WORTHWHILE = 0.9
@@ -103,20 +105,37 @@ class Finish:
         return share * self._tol * self._trial.strategy.estimate / max(checked.error, TINY)
 
     def _corrected(self, checked: Adapted) -> Candidate | None:
-        """The result of one more step after a near miss, or else of the check's small cells."""
+        """The result of one more step after a near miss, or of the check's layers or cells."""
         trial = self._trial
         plans = []
         if checked.error <= NEAR_MISS * self._tol:
             goals = (self._estimate_for(aim, checked) for aim in AIMS)
             plans += [trial.strategy.refined(trial.degree, goal) for goal in goals]
         centres = self._reference.zoomed_at
-        for share in ZOOM_SHARES:
-            plans.append(points.around(trial.plan, centres[: round(share * len(centres))]))
+        if corrected := self._first_passing(plans, trial.degree) or self._with_layers(centres):
+            return corrected
+        counts = (round(share * len(centres)) for share in ZOOM_SHARES)
+        plans = [points.around(trial.plan, centres[:count]) for count in counts]
         plans.append(points.shrunk_at(plans[-1], centres))
-        for plan in plans:
-            if corrected := self._passing(plan, trial.degree):
-                return corrected
-        return None
+        return self._first_passing(plans, trial.degree)
+
+    def _first_passing(self, plans: list[Plan], degree: int) -> Candidate | None:
+        return next(filter(None, (self._passing(plan, degree) for plan in plans)), None)
+
+    def _with_layers(self, centres: Floats) -> Candidate | None:
+        """The result of layers at the facets and vertices that the check has closed in on.
+
+        A corner's error can turn a whole beam, and be a thousand times what its cells show.
+        Layers need a high degree, so this takes one more.
+        """
+        trial = self._trial
+        plans = []
+        if self._reference.is_deeper and self._reference.trial.plan.has_facet_layers:
+            plans.append(self._check.coarse.with_layers_of(self._reference.trial.plan))
+        if len(centres):
+            layered = (points.layered(trial.plan, centres, share) for share in LAYER_SHARES)
+            plans += [plan for plan in layered if not plan.equals(trial.plan)]
+        return self._first_passing(plans, min(trial.degree + 1, degrees.HIGHEST))
 
     def _trimmed(self, best: Candidate) -> Candidate:
         """The result of the lowest degree and the fewest layers that the trial predicts."""

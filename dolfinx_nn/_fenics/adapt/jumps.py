@@ -9,8 +9,9 @@ from scipy.spatial import KDTree
 
 from dolfinx_nn._core.space import Mask
 from dolfinx_nn._fenics.adapt import kinks, rounding
+from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.points import HALVINGS, MOST_STEPS, Zoom
-from dolfinx_nn._fenics.adapt.strategy import SUSPECT
+from dolfinx_nn._fenics.adapt.strategy import DEEPER, SUSPECT
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial
 
 WORST = 30
@@ -41,6 +42,12 @@ AS_LARGE = 0.9
 """Cells that differ by less than this factor count as equally large."""
 STANDS_OUT = 8
 """A jump shows so many times more in its cell than in most of those."""
+ROUGH = 0.15
+"""Beside a singular source, a degree leaves this share of the error. Quadrature hides the rest."""
+AT_WALLS = 0.4
+"""The cells that line a singular wall have this share of all errors."""
+SPREAD = 5
+"""They have so many times the error of their worst, unlike those at a corner."""
 
 
 def worst_cells(trial: Trial, among: Mask | bool = True) -> Mask:
@@ -85,6 +92,27 @@ def is_singular_by_chance(finer: Trial) -> bool:
     return bool((worst_cells(finer) & is_touching & is_slow).any())
 
 
+def with_layers_at_rough_walls(trial: Trial) -> Plan | None:
+    """The plan with layers at the walls or tagged facets, if the worst cells line them.
+
+    A source may be singular all along such a facet. Smaller cells would converge far too slowly.
+    """
+    plan = trial.plan
+    base = plan.base
+    found = trial.found
+    is_rough = worst_cells(trial) & (found.decays > ROUGH**found.power)
+    is_lined = np.zeros(len(base.dimensions), bool)
+    is_lined[plan.facet_holders[is_rough]] = True
+    is_lined &= (base.is_wall | plan.gradings["is_interface"]) & (plan.layers == 0)
+    is_lined &= (base.most_layers >= DEEPER) & base.limits.thin
+    beside = found.errors[is_lined[plan.facet_holders].any(axis=1)]
+    if beside.sum() <= max(AT_WALLS * found.errors.sum(), SPREAD * beside.max(initial=0)):
+        return None
+    gradings = plan.gradings.copy()
+    gradings["depth"][is_lined] = DEEPER
+    return plan.with_gradings(gradings)
+
+
 def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
     """In 2D or 3D, shrink the worst cells, and then the worst of their parts, and so on.
 
@@ -93,6 +121,7 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
     """
     most_nodes = MOST_GROWTH * trial.plan.nodes(trial.degree)
     smallest = SMALL_ENOUGH * tol * trial.plan.base.diameter
+    first = trial
     zoom = Zoom.none(trial)
     suspects = worst_cells(trial)
     for step in range(MOST_STEPS):
@@ -109,6 +138,9 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
         finer = solves.trial(plan, trial.degree)
         # That error is of first order in the size: of a change, 1 / (2^halvings - 1) is left.
         left = ERRATIC * solves.change(finer, trial) / (2**halvings - 1)
+        if step:
+            # Two solves may agree by chance. So a share of all steps' change counts too.
+            left = max(left, solves.change(finer, first) / ERRATIC**step)
         centres = np.vstack([zoom.centres, trial.plan.centres[suspects & stands_out]])
         zoom = Zoom(finer, centres, max(left, zoom.pollution / ERRATIC / 2**halvings))
         suspects = worst_cells(finer, suspects[trial.cells_at(finer.centres)])

@@ -77,7 +77,8 @@ class Loop:
         self._searches_left = MOST_SEARCHES if truth is None else 0
         self._needs_thin_cells = False
         self._checked: list[float] = []
-        self._best: Adapted | None = None
+        # The pollution of the last reference that had thin cells and saw no jump.
+        self._noise = math.inf
 
     def run(self) -> Adapted:
         """Return a result within the tolerance, or raise a :class:`ToleranceError`.
@@ -87,8 +88,7 @@ class Loop:
         """
         outcome = self._attempt()
         if isinstance(outcome, str) and self._solves.had_thin_cells and not self._needs_thin_cells:
-            assert self._best is not None
-            if outcome != TOO_LARGE.format(self._max_dofs) or self._best.error > USELESS:
+            if outcome != TOO_LARGE.format(self._max_dofs) or min(self._checked) > USELESS:
                 self._start = self._solves.coarse.without_thin_cells()
                 self._last_step = None
                 self._calibration = 1.0
@@ -114,6 +114,8 @@ class Loop:
                 finish = Finish(self._check, trial, reference, self._tol, self._max_dofs)
                 if (finished := finish(result, self._last_step)) is not None:
                     return finished
+                if self._is_limited_by_rounding(reference):
+                    return STALLED
                 if (chosen := self._chosen_by_check(result, trial, reference)) is not None:
                     trial = chosen
                     continue
@@ -285,8 +287,6 @@ class Loop:
     def _checked_result(self, trial: Trial) -> tuple[Adapted, Reference]:
         result, reference = self._check(trial)
         self._checked.append(result.error)
-        if self._best is None or result.error < self._best.error:
-            self._best = result
         return result, reference
 
     def _at_suspects(self, result: Adapted, trial: Trial, reference: Reference) -> Plan | None:
@@ -301,12 +301,20 @@ class Loop:
             return None
         return plan
 
+    def _is_limited_by_rounding(self, reference: Reference) -> bool:
+        """Whether thin cells have twice spoilt a reference by over ``tol``, as in slender beams."""
+        if reference.margin or not reference.trial.plan.has_thin_cells:
+            return False
+        before = self._noise
+        self._noise = reference.pollution
+        return self._noise > max(self._tol, PROGRESS * before)
+
     def _has_stalled(self) -> bool:
         before = self._checked[:-PATIENCE]
         return bool(before) and min(self._checked) > PROGRESS * min(before)
 
     def _failure(self, reason: str) -> ToleranceError:
-        best = self._best
+        best = self._check.best
         assert best is not None
         error = ToleranceError(
             f"The relative error is {best.error:.1e} with {best.network.coefficients.numel():,} "

@@ -82,8 +82,7 @@ class Plan:
         gradings["is_interface"] = base.reduce(np.minimum, tags[:, None], np.inf) < highest
         gradings["is_interface"][base.entities[is_tagged]] = True
         if base.width == 4:
-            is_boundary = (base.dimensions == 2) & (base.reduce(np.add, np.ones(1), 0.0) == 1)
-            gradings["is_sharp"] = base.bends(is_boundary, 2, CURVED_BEND)
+            gradings["is_sharp"] = base.bends(base.is_wall, 2, CURVED_BEND)
         return cls(base, gradings)
 
     def with_gradings(self, gradings: NDArray) -> Plan:
@@ -252,8 +251,7 @@ class Plan:
         plan = self
         while True:
             base = plan.base
-            edges = base.entities[:, dimensions(base.width) == 1]
-            is_wall = np.bincount(edges.ravel())[edges] == 1
+            is_wall = base.is_wall[base.entities[:, dimensions(base.width) == 1]]
             is_long = (is_wall & (base.edge_lengths > length)).any(axis=1) & ~plan.graded_cells[1]
             if not is_long.any():
                 return plan

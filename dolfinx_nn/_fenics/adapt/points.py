@@ -9,13 +9,18 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from dolfinx_nn._core.space import Floats
+from dolfinx_nn._fenics.adapt.base import SIGMA
+from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
+from dolfinx_nn._fenics.adapt.simplex import dimensions
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial
 
 HALVINGS = 2
 """How often a step halves the cells' size."""
 MOST_STEPS = 20
 """So many lead to about 1e-12 of a cell, near the limit of its coordinates."""
+CLOSED_IN = 1.5
+"""A zoom has neared a vertex if it has come closer than so many layers would."""
 
 
 class Zoom(NamedTuple):
@@ -60,6 +65,19 @@ def around(plan: Plan, centres: Floats) -> Plan:
     while not (shrunk := shrunk_at(plan, centres, fewest=2)).equals(plan):
         plan = shrunk
     return plan
+
+
+def layered(plan: Plan, centres: Floats, share: float) -> Plan:
+    """The plan with layers at the vertices that a zoom has neared, to a share of its depth."""
+    base = plan.base
+    is_vertex = dimensions(base.width) == 0
+    gaps, _ = KDTree(centres).query(base.x[base.cells.nodes])
+    depths = np.log(np.maximum(gaps, TINY) / base.widths[:, :1]) / np.log(SIGMA)
+    vertices = base.entities[:, is_vertex]
+    layers = np.minimum(np.ceil(share * depths) * (depths > CLOSED_IN), base.most_layers[vertices])
+    gradings = plan.gradings.copy()
+    np.maximum.at(gradings["depth"], vertices, layers)
+    return plan.with_gradings(gradings)
 
 
 def shrunk_at(plan: Plan, points: Floats, fewest: int = 1) -> Plan:

@@ -18,6 +18,7 @@ from dolfinx_nn._fenics.adapt.indicators import TINY
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.points import Zoom
 from dolfinx_nn._fenics.adapt.strategy import SUSPECT, Strategy
+from dolfinx_nn._fenics.adapt.targets import SLOW
 from dolfinx_nn._fenics.adapt.trials import Solves, Trial
 from dolfinx_nn._models.network import Network
 
@@ -51,6 +52,7 @@ class Reference(NamedTuple):
         suspects: ``(n, gdim)``: the centres of its cells in which data may jump.
         zoomed_at: Those of the cells that were shrunk to close in on single points.
         is_deeper: Whether it has needed far more layers than the indicators asked for.
+        margin: The share that is added to a distance from it, if data may jump within cells.
     """
 
     trial: Trial
@@ -59,6 +61,7 @@ class Reference(NamedTuple):
     suspects: Floats
     zoomed_at: Floats
     is_deeper: bool = False
+    margin: float = 0.0
 
 
 class References:
@@ -73,14 +76,21 @@ class References:
         self._is_polluted = False
         # Whether data may well jump beside a facet.
         self._is_off_facets = False
+        # Whether they are singular along a wall. Then no facet's decay is trusted.
+        self._has_rough_walls = False
 
     def __call__(self, trial: Trial, result: Network) -> tuple[Reference, Floats]:
         """A reference for the result of a trial's plan, and each sub-field's distance from it."""
         aim = max(self._tol, trial.strategy.estimate)
         zoom = points.at_singularities(self._solves, self._finer(trial), aim)
-        finer, by_layers = self._with_enough_layers(zoom.trial)
-        is_deeper = finer is not zoom.trial
+        finer = zoom.trial
         distances = self._solves.distances(finer, result)
+        if not self._is_fit and distances.max() > POLLUTED * trial.strategy.estimate:
+            finer = self._at_rough_walls(finer)
+        finer, by_layers = self._with_enough_layers(finer)
+        is_deeper = finer is not zoom.trial
+        if is_deeper:
+            distances = self._solves.distances(finer, result)
         reference = self._near_jumps(trial, finer, float(distances.max()), is_deeper)
         if reference.trial is not finer:
             distances = self._solves.distances(reference.trial, result)
@@ -90,7 +100,8 @@ class References:
             pollution += zoom.pollution
             pollution = max(pollution, _from_afar(trial, reference.trial, distances.max()))
         if self._is_polluted:
-            pollution = max(pollution + MARGIN * distances.max(), self._negligible)
+            pollution = max(pollution, self._negligible)
+            reference = reference._replace(margin=MARGIN)
         centres = np.vstack([zoom.centres, reference.zoomed_at])
         reference = reference._replace(pollution=pollution, zoomed_at=centres, is_deeper=is_deeper)
         return reference, distances
@@ -125,9 +136,21 @@ class References:
             finer = fewer
         return finer
 
+    def _at_rough_walls(self, finer: Trial) -> Trial:
+        """A solve with layers where the data are singular along a wall, if those change it."""
+        plan = jumps.with_layers_at_rough_walls(finer)
+        if plan is None:
+            return finer
+        layered = self._solves.trial(plan, finer.degree, finer)
+        if not self._matters(self._solves.change(layered, finer), finer):
+            return finer
+        self._has_rough_walls = True
+        return layered
+
     def _with_enough_layers(self, finer: Trial) -> tuple[Trial, float]:
         """A solve with deeper layers where they matter, and the error that those may leave."""
-        finer, error = self._deepened(finer, Strategy.within_thin_layers)
+        slow = 0 if self._has_rough_walls else SLOW
+        finer, error = self._deepened(finer, lambda strategy: strategy.within_thin_layers(slow))
         if all(field.norm == "L2" for field in finer.fields):
             finer, at_corners = self._deepened(finer, Strategy.within_corners)
             error += at_corners
@@ -144,11 +167,14 @@ class References:
             deeper = self._solves.trial(plan, finer.degree, finer)
             change = self._solves.change(deeper, finer)
             grows = deeper.strategy.shown_at_facets > finer.strategy.shown_at_facets
-            explained = finer.strategy.tail_at(finer.degree + 1)
-            if not grows and change < max(explained, SETTLED * self._tol):
+            if not grows and not self._matters(change, finer):
                 return finer, 0.0
             finer = deeper
         return finer, change
+
+    def _matters(self, change: float, finer: Trial) -> bool:
+        """Whether a change to a solve is neither negligible nor explained by its own error."""
+        return change >= max(finer.strategy.tail_at(finer.degree + 1), SETTLED * self._tol)
 
     def _near_jumps(
         self, trial: Trial, finer: Trial, distance: float, is_deeper: bool

@@ -205,14 +205,14 @@ class Strategy:
         may_matter = hidden * errors[suspects].max(initial=0) > tol
         return suspects & may_matter & (suspects.sum() <= most * self._tdim)
 
-    def within_thin_layers(self) -> Plan | None:
-        """The plan with more layers at the facets that converge slowly.
+    def within_thin_layers(self, slow: float = SLOW) -> Plan | None:
+        """The plan with more layers at the facets whose degrees decay more slowly than this.
 
         A layer of the solution may be thinner than the cells. In H1, its error grows like the root
         of their thinness until they resolve it.
         """
         room = np.clip(DEEPEST_SEARCH - self._targets.layers, 0, self._room())
-        is_open = self._is_facet & (self._decays > SLOW**self._found.power)
+        is_open = self._is_facet & (self._decays > slow**self._found.power)
         return self._deeper(is_open * np.minimum(room, DEEPER))
 
     def within_corners(self) -> Plan | None:

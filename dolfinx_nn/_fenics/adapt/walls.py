@@ -117,8 +117,7 @@ def _by_entity(plan: Plan, values: Floats) -> Floats:
 def _candidates(plan: Plan) -> tuple[Mask, int]:
     """The walls and tagged facets that have no layers yet, and the depth of their thin cells."""
     base = plan.base
-    is_wall = base.reduce(np.add, np.ones(1), 0.0) == 1
-    is_open = (is_wall | plan.gradings["is_interface"]) & (plan.layers == 0)
+    is_open = (base.is_wall | plan.gradings["is_interface"]) & (plan.layers == 0)
     is_open &= base.dimensions == base.width - 2
     thickness = rounding.thickness(base)
     thickest = thickness[is_open].max(initial=THICKNESS)
