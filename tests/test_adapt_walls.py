@@ -93,6 +93,48 @@ def test_merged_layers_are_measured_on_their_own_cells(width, tol):
     assert square < tol**2 * 500**2 * 0.25 / (2 * width)
 
 
+def test_steps_in_a_wall_s_values_just_beside_vertices():
+    def exact(x):
+        return (np.arctan2(x[1], x[0] - 0.49) - np.arctan2(x[1], x[0] - 0.02)) / np.pi
+
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree))
+        w, v, g = ufl.TrialFunction(V), ufl.TestFunction(V), fem.Function(V)
+        g.interpolate(lambda x: exact(abs(x)))
+        walls = mesh.locate_entities_boundary(msh, 1, lambda x: x[2] == 0)
+        return LinearProblem(
+            ufl.inner(ufl.grad(w), ufl.grad(v)) * ufl.dx,
+            fem.Constant(msh, 0.0) * v * ufl.dx,
+            bcs=[fem.dirichletbc(g, fem.locate_dofs_topological(V, 1, walls))],
+            petsc_options_prefix="steps_",
+            petsc_options=DIRECT,
+        ).solve()
+
+    net = dnn.adapt(solve, mesh.create_unit_square(COMM, 2, 2), 2.7e-2, norm="L2").network
+    x = (np.indices((500, 500)).reshape(2, -1) + 0.5) / 500
+    misses = net(x.T.copy()).detach().numpy() - exact(x)
+    assert np.linalg.norm(misses) < 2.7e-2 * np.linalg.norm(exact(x))
+
+
+def test_a_point_support_has_no_finite_solution():
+    """Each halving of the cells there adds the same small offset."""
+
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree))
+        w, v, x = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.SpatialCoordinate(msh)
+        pin = fem.locate_dofs_geometrical(V, lambda x: x[0] + x[1] == 0)
+        return LinearProblem(
+            ufl.inner(ufl.grad(w), ufl.grad(v)) * ufl.dx,
+            (x[0] - 4.99) * v * ufl.dx,
+            bcs=[fem.dirichletbc(0.0, pin, V)],
+            petsc_options_prefix="pin_",
+            petsc_options=DIRECT,
+        ).solve()
+
+    with pytest.raises(dnn.ToleranceError, match="point support"):
+        dnn.adapt(solve, mesh.create_rectangle(COMM, [[0, 0], [10, 1]], [1, 1]), 4e-3, norm="L2")
+
+
 def test_the_corners_of_a_clamped_wall_turn_a_whole_beam():
     """In L2, their error is a thousand times what their cells show."""
 

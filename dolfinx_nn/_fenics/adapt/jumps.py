@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 
 from dolfinx_nn._core.space import Mask
 from dolfinx_nn._fenics.adapt import kinks, rounding
+from dolfinx_nn._fenics.adapt.indicators import SLOWEST_DECAY
 from dolfinx_nn._fenics.adapt.plan import Plan
 from dolfinx_nn._fenics.adapt.points import HALVINGS, MOST_STEPS, Zoom
 from dolfinx_nn._fenics.adapt.strategy import DEEPER, SUSPECT
@@ -26,6 +27,8 @@ MOST_GROWTH = 4
 """After the first step, the smaller cells may multiply the nodes by so much."""
 ERRATIC = 2
 """Quadrature's error may be so many times the change that smaller cells have made."""
+STEADY = 0.4
+"""Changes are steady if the least is more than this share of the largest."""
 SHIFT = 0.4
 """The share of a layer by which they are shifted. Bisection never gives those places."""
 SETTLED = 0.1
@@ -117,17 +120,20 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
     """In 2D or 3D, shrink the worst cells, and then the worst of their parts, and so on.
 
     A jump just beside a vertex changes nothing until the cells are about as small as that gap. So
-    solves that agree do not end the steps.
+    solves that agree do not end the steps. Nor do small cells, while the solves still change.
     """
     most_nodes = MOST_GROWTH * trial.plan.nodes(trial.degree)
     smallest = SMALL_ENOUGH * tol * trial.plan.base.diameter
     first = trial
+    changes: list[float] = []
     zoom = Zoom.none(trial)
     suspects = worst_cells(trial)
     for step in range(MOST_STEPS):
         trial = zoom.trial
         stands_out = holds_jump(trial) & ~trial.plan.is_thin
-        suspects = (suspects | stands_out) & (trial.plan.diameters > smallest)
+        is_changing = bool(changes) and changes[-1] > SETTLED * tol
+        is_large = trial.plan.diameters > smallest
+        suspects = (suspects & is_changing) | ((suspects | stands_out) & is_large)
         for halvings in range(HALVINGS, 0, -1):
             plan = trial.plan.shrunk(suspects, halvings)
             fits = plan.nodes(trial.degree) <= most_nodes
@@ -137,7 +143,8 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
             break
         finer = solves.trial(plan, trial.degree)
         # That error is of first order in the size: of a change, 1 / (2^halvings - 1) is left.
-        left = ERRATIC * solves.change(finer, trial) / (2**halvings - 1)
+        changes.append(solves.change(finer, trial))
+        left = max(ERRATIC * changes[-1] / (2**halvings - 1), _slow_tail(changes))
         if step:
             # Two solves may agree by chance. So a share of all steps' change counts too.
             left = max(left, solves.change(finer, first) / ERRATIC**step)
@@ -145,6 +152,17 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
         zoom = Zoom(finer, centres, max(left, zoom.pollution / ERRATIC / 2**halvings))
         suspects = worst_cells(finer, suspects[trial.cells_at(finer.centres)])
     return zoom
+
+
+def _slow_tail(changes: list[float]) -> float:
+    """The geometric series of further changes, if the last three fall slowly and steadily.
+
+    At a point support they do not fall at all. At a jump they are erratic.
+    """
+    if len(changes) < 3 or min(changes[-3:]) <= STEADY * max(changes[-3:]):
+        return 0.0
+    ratio = min(np.sqrt(changes[-1] / changes[-3]), SLOWEST_DECAY)
+    return float(changes[-1] * ratio / (1 - ratio))
 
 
 def in_layers(solves: Solves, trial: Trial) -> float:

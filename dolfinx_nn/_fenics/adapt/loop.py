@@ -53,7 +53,8 @@ TOO_LARGE = "More would exceed max_dofs={:,}."
 TOO_THIN = "The cells are as thin as their coordinates allow."
 STALLED = (
     "It no longer falls. Rounding or the solver's tolerance may limit it, or noise in the data, or "
-    "data that jump within cells: put those jumps on facets of msh."
+    "data that jump within cells: put those jumps on facets of msh. Under a point load or at a "
+    "point support, the solution may have no finite norm."
 )
 
 
@@ -77,8 +78,8 @@ class Loop:
         self._searches_left = MOST_SEARCHES if truth is None else 0
         self._needs_thin_cells = False
         self._checked: list[float] = []
-        # The pollution of the last reference that had thin cells and saw no jump.
-        self._noise = math.inf
+        # Those of the references whose results have missed.
+        self._pollutions: list[float] = []
 
     def run(self) -> Adapted:
         """Return a result within the tolerance, or raise a :class:`ToleranceError`.
@@ -93,6 +94,7 @@ class Loop:
                 self._last_step = None
                 self._calibration = 1.0
                 self._checked = []
+                self._pollutions = []
                 outcome = self._attempt()
         if isinstance(outcome, str):
             raise self._failure(outcome)
@@ -114,7 +116,7 @@ class Loop:
                 finish = Finish(self._check, trial, reference, self._tol, self._max_dofs)
                 if (finished := finish(result, self._last_step)) is not None:
                     return finished
-                if self._is_limited_by_rounding(reference):
+                if self._references_have_stalled(reference):
                     return STALLED
                 if (chosen := self._chosen_by_check(result, trial, reference)) is not None:
                     trial = chosen
@@ -301,13 +303,13 @@ class Loop:
             return None
         return plan
 
-    def _is_limited_by_rounding(self, reference: Reference) -> bool:
-        """Whether thin cells have twice spoilt a reference by over ``tol``, as in slender beams."""
-        if reference.margin or not reference.trial.plan.has_thin_cells:
-            return False
-        before = self._noise
-        self._noise = reference.pollution
-        return self._noise > max(self._tol, PROGRESS * before)
+    def _references_have_stalled(self, reference: Reference) -> bool:
+        """Whether their own error stays above ``tol``, as by rounding or at a point support."""
+        self._pollutions.append(reference.pollution)
+        # At jumps it is erratic, so one more check must show that.
+        count = 3 if reference.margin else 2
+        last = self._pollutions[-count:]
+        return len(last) == count and min(last) > max(self._tol, PROGRESS * last[0])
 
     def _has_stalled(self) -> bool:
         before = self._checked[:-PATIENCE]

@@ -19,6 +19,8 @@ HALVINGS = 2
 """How often a step halves the cells' size."""
 MOST_STEPS = 20
 """So many lead to about 1e-12 of a cell, near the limit of its coordinates."""
+SHARE_IN_L2 = 0.1
+"""In L2, a hidden error adds to the rest in full, and not in squares. So it gets this share."""
 CLOSED_IN = 1.5
 """A zoom has neared a vertex if it has come closer than so many layers would."""
 
@@ -46,6 +48,8 @@ def at_singularities(solves: Solves, trial: Trial, tol: float) -> Zoom:
     """Shrink the cells that may hide a singular point, until they cannot hide this error."""
     centres = trial.plan.centres[:0]
     last_steps = [trial]
+    if all(field.norm == "L2" for field in trial.fields):
+        tol *= SHARE_IN_L2
     for _ in range(MOST_STEPS):
         suspects = trial.strategy.hiding_points(trial.degree + 1, tol)
         plan = trial.plan.shrunk(suspects, HALVINGS)
