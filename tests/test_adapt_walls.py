@@ -116,6 +116,27 @@ def test_steps_in_a_wall_s_values_just_beside_vertices():
     assert np.linalg.norm(misses) < 2.7e-2 * np.linalg.norm(exact(x))
 
 
+@pytest.mark.slow
+def test_a_fin_whose_cells_are_thousands_of_times_as_long_as_thick():
+    def solve(msh, degree):
+        V = fem.functionspace(msh, ("Lagrange", degree))
+        w, v = ufl.TrialFunction(V), ufl.TestFunction(V)
+        hot = mesh.locate_entities_boundary(msh, 1, lambda x: x[0] == 0)
+        return LinearProblem(
+            (ufl.inner(ufl.grad(w), ufl.grad(v)) + w * v) * ufl.dx,
+            fem.Constant(msh, 0.0) * v * ufl.dx,
+            bcs=[fem.dirichletbc(1.0, fem.locate_dofs_topological(V, 1, hot), V)],
+            petsc_options_prefix="fin_",
+            petsc_options=DIRECT,
+        ).solve()
+
+    coarse = mesh.create_rectangle(COMM, [[0, 0], [1e4, 1]], [2, 1])
+    net = dnn.adapt(solve, coarse, 2e-2, norm="L2").network
+    x = torch.logspace(-6, 3.99, 4000, dtype=torch.float64)
+    misses = net(torch.stack([x, 0 * x + 0.3], 1)) - torch.exp(-x)
+    assert torch.trapezoid(misses**2, x) < 2e-2**2 / 2
+
+
 def test_a_point_support_has_no_finite_solution():
     """Each halving of the cells there adds the same small offset."""
 

@@ -115,7 +115,8 @@ class Finish:
         if corrected := self._first_passing(plans, trial.degree) or self._with_layers(centres):
             return corrected
         counts = (round(share * len(centres)) for share in ZOOM_SHARES)
-        plans = [points.around(trial.plan, centres[:count]) for count in counts]
+        zoomed = self._reference.trial.plan
+        plans = [points.around(trial.plan, centres[:count], zoomed) for count in counts]
         plans.append(points.shrunk_at(plans[-1], centres))
         return self._first_passing(plans, trial.degree)
 

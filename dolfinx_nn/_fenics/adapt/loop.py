@@ -179,7 +179,7 @@ class Loop:
 
     def _with_new_feature(self, result: Adapted, trial: Trial, finer: Trial) -> Trial:
         """A trial that sees what the finer solve has found, if possible with fewer cells."""
-        plan = points.around(trial.plan, finer.plan.centres[jumps.worst_cells(finer)])
+        plan = points.around(trial.plan, finer.plan.centres[jumps.worst_cells(finer)], finer.plan)
         degree = trial.degree
         if plan.equals(trial.plan) or plan.nodes(degree) > SAVING * finer.plan.nodes(degree):
             return finer

@@ -64,9 +64,14 @@ def at_singularities(solves: Solves, trial: Trial, tol: float) -> Zoom:
     return Zoom(trial, centres, solves.change(trial, last_steps[0]))
 
 
-def around(plan: Plan, centres: Floats) -> Plan:
-    """The plan with small cells where a zoom had them: none holds two of its centres."""
+def around(plan: Plan, centres: Floats, zoomed: Plan) -> Plan:
+    """The plan with small cells where a zoom had them: none holds two of its centres.
+
+    Among long cells that may take far more than the zoom had, so the steps end at that number.
+    """
     while not (shrunk := shrunk_at(plan, centres, fewest=2)).equals(plan):
+        if len(shrunk.base.widths) > len(zoomed.base.widths):
+            break
         plan = shrunk
     return plan
 
