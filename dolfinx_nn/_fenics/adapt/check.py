@@ -19,7 +19,7 @@ CLOSE = 0.6
 
 The reference's cells straddle the result's facets, so their rule can miss a seventh of it.
 """
-MARGIN = 1.02
+RULE_MARGIN = 1.02
 """The second rule, on the result's own cells, misses less than this factor."""
 
 
@@ -57,7 +57,7 @@ class Check:
         errors = _errors(distances, reference)
         has_integrals = any(field.norm != "max" for field in finer.fields)
         if has_integrals and CLOSE * self._tol < errors.max() <= self._tol:
-            second = MARGIN * self._solves.on_own_cells(finer, net)
+            second = RULE_MARGIN * self._solves.on_own_cells(finer, net)
             errors = _errors(np.maximum(distances, second), reference)
         if self._truth is not None:
             direct = distance_from(self._solves.comm, net, self._truth, finer.fields[0])

@@ -111,9 +111,12 @@ class Finish:
         if checked.error <= NEAR_MISS * self._tol:
             goals = (self._estimate_for(aim, checked) for aim in AIMS)
             plans += [trial.strategy.refined(trial.degree, goal) for goal in goals]
+        return self._first_passing(plans, trial.degree) or self._with_layers() or self._zoomed()
+
+    def _zoomed(self) -> Candidate | None:
+        """The result of small cells where the check has closed in on points."""
+        trial = self._trial
         centres = self._reference.zoomed_at
-        if corrected := self._first_passing(plans, trial.degree) or self._with_layers(centres):
-            return corrected
         counts = (round(share * len(centres)) for share in ZOOM_SHARES)
         zoomed = self._reference.trial.plan
         plans = [points.around(trial.plan, centres[:count], zoomed) for count in counts]
@@ -123,13 +126,14 @@ class Finish:
     def _first_passing(self, plans: list[Plan], degree: int) -> Candidate | None:
         return next(filter(None, (self._passing(plan, degree) for plan in plans)), None)
 
-    def _with_layers(self, centres: Floats) -> Candidate | None:
+    def _with_layers(self) -> Candidate | None:
         """The result of layers at the facets and vertices that the check has closed in on.
 
         A corner's error can turn a whole beam, and be a thousand times what its cells show.
         Layers need a high degree, so this takes one more.
         """
         trial = self._trial
+        centres = self._reference.zoomed_at
         plans = []
         if self._reference.is_deeper and self._reference.trial.plan.has_facet_layers:
             plans.append(self._check.coarse.with_layers_of(self._reference.trial.plan))

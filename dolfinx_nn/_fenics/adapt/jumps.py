@@ -45,7 +45,7 @@ AS_LARGE = 0.9
 """Cells that differ by less than this factor count as equally large."""
 STANDS_OUT = 8
 """A jump shows so many times more in its cell than in most of those."""
-ROUGH = 0.15
+BESIDE_SOURCE = 0.15
 """Beside a singular source, a degree leaves this share of the error. Quadrature hides the rest."""
 AT_WALLS = 0.4
 """The cells that line a singular wall have this share of all errors."""
@@ -103,11 +103,10 @@ def with_layers_at_rough_walls(trial: Trial) -> Plan | None:
     plan = trial.plan
     base = plan.base
     found = trial.found
-    is_rough = worst_cells(trial) & (found.decays > ROUGH**found.power)
+    is_rough = worst_cells(trial) & (found.decays > BESIDE_SOURCE**found.power)
     is_lined = np.zeros(len(base.dimensions), bool)
     is_lined[plan.facet_holders[is_rough]] = True
-    is_lined &= (base.is_wall | plan.gradings["is_interface"]) & (plan.layers == 0)
-    is_lined &= (base.most_layers >= DEEPER) & base.limits.thin
+    is_lined &= plan.is_ungraded_wall & (base.most_layers >= DEEPER) & base.limits.thin
     beside = found.errors[is_lined[plan.facet_holders].any(axis=1)]
     if beside.sum() <= max(AT_WALLS * found.errors.sum(), SPREAD * beside.max(initial=0)):
         return None
@@ -142,8 +141,8 @@ def in_body(solves: Solves, trial: Trial, tol: float) -> Zoom:
         if plan.equals(trial.plan) or (step and not fits):
             break
         finer = solves.trial(plan, trial.degree)
-        # That error is of first order in the size: of a change, 1 / (2^halvings - 1) is left.
         changes.append(solves.change(finer, trial))
+        # That error is of first order in the size: of a change, 1 / (2^halvings - 1) is left.
         left = max(ERRATIC * changes[-1] / (2**halvings - 1), _slow_tail(changes))
         if step:
             # Two solves may agree by chance. So a share of all steps' change counts too.

@@ -94,6 +94,13 @@ class Plan:
         """Whether any facet has them."""
         return bool(self.layers[self.base.dimensions == self.base.width - 2].any())
 
+    @property
+    def is_ungraded_wall(self) -> Mask:
+        """The walls and tagged facets that have no layers."""
+        base = self.base
+        is_tagged = self.gradings["is_interface"] & (base.dimensions == base.width - 2)
+        return (base.is_wall | is_tagged) & (self.layers == 0)
+
     def with_half_layers(self) -> Plan:
         """Each layer cut in two."""
         return replace(self, parts=2)

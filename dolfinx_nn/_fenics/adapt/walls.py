@@ -117,8 +117,7 @@ def _by_entity(plan: Plan, values: Floats) -> Floats:
 def _candidates(plan: Plan) -> tuple[Mask, int]:
     """The walls and tagged facets that have no layers yet, and the depth of their thin cells."""
     base = plan.base
-    is_open = (base.is_wall | plan.gradings["is_interface"]) & (plan.layers == 0)
-    is_open &= base.dimensions == base.width - 2
+    is_open = plan.is_ungraded_wall
     thickness = rounding.thickness(base)
     thickest = thickness[is_open].max(initial=THICKNESS)
     depth = max(int(np.log(THICKNESS / thickest) / np.log(SIGMA)), FEWEST_LAYERS)
